@@ -1,0 +1,1 @@
+"""The arithmetic of the stability gap, as pure NumPy functions."""

@@ -1,0 +1,75 @@
+"""All metrics of a run, in the shape of `metrics.json`."""
+
+from statistics import fmean
+from typing import Any
+
+from stabgap_pl.errors import InputError
+from stabgap_pl.limits import check_count
+from stabgap_pl.metrics import stability
+from stabgap_pl.metrics.curves import Curves
+from stabgap_pl.metrics.gaps import all_gaps
+
+THESIS_SMOOTHING = 0.1
+RUN_METRICS = (
+    "mean_final_accuracy",
+    "mean_height",
+    "objective",
+    "smoothed_objective",
+    "min_acc",
+    "wc_acc",
+    "wf10",
+    "wf100",
+    "wp10",
+    "wp100",
+    "anytime_accuracy",
+)
+
+
+def check_settings(window: int | None, smoothing: float) -> None:
+    if window is not None:
+        check_count("window", window)
+    if not 0 < smoothing <= 1:
+        raise InputError(f"smoothing is the weight of each new value, above 0 and at most 1; got {smoothing}.")
+
+
+def summarize(
+    curves: Curves, *, finished: bool = True, window: int | None = None, smoothing: float = THESIS_SMOOTHING
+) -> dict[str, Any]:
+    """Every metric of the tasks that ended. A run that is not `finished` gets None for those of a whole run."""
+    final_accuracy = [final_scores(curves, train_task) for train_task in range(1, len(curves.task_ends) + 1)]
+    gaps = all_gaps(curves, window)
+    run_metrics: dict[str, float | None] = dict.fromkeys(RUN_METRICS)
+    if finished:
+        smoothed = curves.smoothed(smoothing)
+        run_metrics |= _headline(curves, gaps) | {
+            "smoothed_objective": _headline(smoothed, all_gaps(smoothed, window))["objective"],
+            "min_acc": stability.min_acc(curves),
+            "wc_acc": stability.wc_acc(curves),
+            "wf10": stability.windowed_forgetting(curves, 10),
+            "wf100": stability.windowed_forgetting(curves, 100),
+            "wp10": stability.windowed_plasticity(curves, 10),
+            "wp100": stability.windowed_plasticity(curves, 100),
+            "anytime_accuracy": stability.anytime_accuracy(curves),
+        }
+    return {
+        "window": window,
+        "smoothing": smoothing,
+        "tasks_trained": len(curves.task_ends),
+        "tasks_followed": len(curves.seen_during(len(curves.task_ends))),
+        **run_metrics,
+        "final_accuracy": final_accuracy,
+        "gaps": gaps,
+    }
+
+
+def final_scores(curves: Curves, train_task: int) -> list[float | None]:
+    """Each followed task's score when `train_task` ended; None for tasks yet to arrive."""
+    end = curves.task_ends[train_task - 1]
+    return [curves.at(task, end) if task <= train_task else None for task in range(1, len(curves.task_names) + 1)]
+
+
+def _headline(curves: Curves, gaps: list[dict[str, Any]]) -> dict[str, float | None]:
+    final = fmean(score for score in final_scores(curves, len(curves.task_ends)) if score is not None)
+    height = fmean(gap["height"] for gap in gaps) if gaps else None
+    objective = None if height is None else final - curves.measure.sign * height
+    return {"mean_final_accuracy": final, "mean_height": height, "objective": objective}

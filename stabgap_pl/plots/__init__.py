@@ -1,0 +1,1 @@
+"""Figures. Each function takes numbers and an axis; none computes a metric."""

@@ -1,0 +1,150 @@
+"""The figure of one run: close-ups of its gaps, the whole curves, and the LR."""
+
+from pathlib import Path
+from typing import Any
+
+import matplotlib as mpl
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator
+
+from stabgap_pl.metrics.curves import Curves
+from stabgap_pl.tables import format_height, printable
+
+Gap = dict[str, Any]
+
+_OKABE_ITO = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")  # colour-blind safe
+_MOST_CLOSE_UPS = 3
+_MOST_LABELS = 3
+_STYLE: dict[Any, Any] = {
+    "font.size": 9,
+    "axes.titlesize": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.grid.axis": "y",
+    "grid.color": "0.92",
+    "lines.linewidth": 1.0,
+    "pdf.fonttype": 42,
+    "text.parse_math": False,  # task names are the user's text
+    "text.usetex": False,
+}
+
+
+def save_run_figure(curves: Curves, gaps: list[Gap], path: Path) -> None:
+    """Draw a run; the format follows from the suffix of `path`."""
+    close_ups = _highest_by_switch(gaps)
+    has_lr = curves.lr is not None and not np.isnan(curves.lr).all()
+    heights = [2.0] * bool(close_ups) + [2.4] + [0.8] * has_lr
+    with mpl.rc_context(_STYLE):
+        figure = Figure(figsize=(7.2, sum(heights) + 0.6), layout="constrained")
+        rows = list(figure.add_gridspec(len(heights), 1, height_ratios=heights))  # type: ignore[call-overload]
+        if close_ups:
+            for cell, switch_gaps in zip(rows.pop(0).subgridspec(1, len(close_ups)), close_ups, strict=True):
+                draw_close_up(figure.add_subplot(cell), curves, switch_gaps)
+        bottom = whole = figure.add_subplot(rows[0])
+        draw_curves(whole, curves, gaps)
+        if has_lr:
+            whole.tick_params(labelbottom=False)
+            bottom = figure.add_subplot(rows[1], sharex=whole)
+            draw_lr(bottom, curves)
+        bottom.set_xlabel("Step")
+        _add_legend(figure, curves)
+        figure.savefig(path, dpi=200)
+
+
+def draw_curves(ax: Axes, curves: Curves, gaps: list[Gap]) -> None:
+    """Every task over the whole run: faint before it arrives, with a marker at each gap's extreme."""
+    last_step = int(curves.steps[-1])
+    for task in range(1, len(curves.task_names) + 1):
+        arrival = curves.start_of(task) if task <= len(curves.task_ends) + 1 else last_step
+        ax.plot(*curves.between(task, 0, arrival), color=_colour(curves, task), alpha=0.3)
+        ax.plot(*curves.between(task, arrival, last_step), color=_colour(curves, task))
+    ax.scatter(
+        [gap["switch_step"] + gap["time_to_min"] for gap in gaps],
+        [gap["minimum"] for gap in gaps],
+        color=[_colour(curves, gap["task"]) for gap in gaps] or None,
+        s=12,
+        zorder=3,
+    )
+    _mark_switches(ax, curves.switches)
+    ax.set(ylabel=_score_label(curves), xlim=(0, max(last_step, 1)))
+    if curves.measure.percent:
+        ax.set_ylim(0, 100)
+
+
+def draw_close_up(ax: Axes, curves: Curves, gaps: list[Gap]) -> None:
+    """The earlier tasks around one switch, with an arrow for the height of each of the highest gaps."""
+    switch, train_task = gaps[0]["switch_step"], gaps[0]["train_task"]
+    labelled = sorted(gaps, key=lambda gap: -gap["height"])[:_MOST_LABELS]
+    reach = max(60, *(int(1.4 * gap["time_to_min"]) + 4 * gap["max_spacing"] for gap in labelled))
+    last = min(switch + reach, curves.task_ends[train_task - 1])
+    first = max(switch - (last - switch) // 6, curves.start_of(train_task - 1))
+    for gap in gaps:
+        ax.plot(*curves.between(gap["task"], first, last), color=_colour(curves, gap["task"]))
+    for gap in labelled:
+        colour, worst_step = _colour(curves, gap["task"]), switch + gap["time_to_min"]
+        ax.hlines(gap["reference"], switch, last, color=colour, linestyle=":", linewidth=0.8)
+        arrow = {"arrowstyle": "->", "color": colour, "shrinkA": 0, "shrinkB": 0, "linewidth": 1.2}
+        ax.annotate("", (worst_step, gap["minimum"]), (worst_step, gap["reference"]), arrowprops=arrow)
+    labels = [
+        f"{_name(curves, gap['task'])}: height {format_height(gap, curves.measure.percent)}".replace(">=", "≥ ")
+        for gap in labelled
+    ]
+    handles = [Line2D([], [], color=_colour(curves, gap["task"])) for gap in labelled]
+    ax.legend(handles, labels, loc="best", fontsize=8, handlelength=1, edgecolor="none")
+    _mark_switches(ax, (switch,))
+    ax.xaxis.set_major_locator(MaxNLocator(4, integer=True))
+    ax.set(title=f"Switch to task {train_task}", xlim=(first, last), xlabel="Step")
+    if ax.get_subplotspec().is_first_col():  # type: ignore[union-attr]
+        ax.set_ylabel(_score_label(curves))
+
+
+def draw_lr(ax: Axes, curves: Curves) -> None:
+    assert curves.lr is not None
+    known = ~np.isnan(curves.lr)
+    ax.plot(curves.steps[known], curves.lr[known], color="0.2")
+    _mark_switches(ax, curves.switches)
+    ax.set(ylabel="LR", ylim=(0, 1.15 * curves.lr[known].max() or 1))
+
+
+def _highest_by_switch(gaps: list[Gap]) -> list[list[Gap]]:
+    by_switch: dict[int, list[Gap]] = {}
+    for gap in gaps:
+        by_switch.setdefault(gap["switch_step"], []).append(gap)
+    highest = sorted(by_switch, key=lambda switch: -max(gap["height"] for gap in by_switch[switch]))
+    return [by_switch[switch] for switch in sorted(highest[:_MOST_CLOSE_UPS])]
+
+
+def _mark_switches(ax: Axes, switches: tuple[int, ...]) -> None:
+    ax.vlines(switches, 0, 1, transform=ax.get_xaxis_transform(), color="0.5", linestyle="--", linewidth=0.7)
+
+
+def _add_legend(figure: Figure, curves: Curves) -> None:
+    count = len(curves.task_names)
+    # Past the palette the colours form a ramp, which a few entries explain.
+    tasks = np.linspace(1, count, min(count, len(_OKABE_ITO))).round().astype(int).tolist()
+    handles = [Line2D([], [], color=_colour(curves, task)) for task in tasks]
+    labels = [_name(curves, task) for task in tasks]
+    if curves.switches:
+        handles.append(Line2D([], [], color="0.5", linestyle="--", linewidth=0.7))
+        labels.append("task switch")
+    figure.legend(handles, labels, loc="outside lower center", ncols=4, frameon=False)
+
+
+def _colour(curves: Curves, task: int) -> Any:
+    count = len(curves.task_names)
+    return _OKABE_ITO[task - 1] if count <= len(_OKABE_ITO) else mpl.colormaps["viridis"](0.9 * (task - 1) / count)
+
+
+def _name(curves: Curves, task: int) -> str:
+    name = printable(curves.task_names[task - 1])
+    if name == f"task_{task}":
+        return f"Task {task}"
+    return name if len(name) <= 22 else f"{name[:10]}…{name[-11:]}"
+
+
+def _score_label(curves: Curves) -> str:
+    return curves.measure.name.replace("_", " ").capitalize() + (" (%)" if curves.measure.percent else "")

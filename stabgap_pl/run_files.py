@@ -1,0 +1,96 @@
+"""Writing and reading a run's `curves.csv` and `metrics.json`."""
+
+import json
+import math
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, Literal
+
+from stabgap_pl.errors import InputError
+from stabgap_pl.metrics.curves import Curves, default_task_names
+
+FORMAT_VERSION = 1
+CURVES_FILE = "curves.csv"
+METRICS_FILE = "metrics.json"
+LEADING_COLUMNS = ("step", "train_task", "lr", "loss")
+
+Status = Literal["running", "finished", "diverged"]
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a path to write to, which then replaces `path` at once: a kill leaves the old file or the new."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        yield partial
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def check_format(version: object, source: Path | str) -> None:
+    if version != FORMAT_VERSION:
+        raise InputError(f"{source} has format version {version}; this stabgap reads version {FORMAT_VERSION}.")
+
+
+def describe_run(curves: Curves, run_id: str | None, status: Status) -> dict[str, Any]:
+    """The part of `metrics.json` that says what was measured."""
+    return {
+        "format_version": FORMAT_VERSION,
+        "run_id": run_id,
+        "status": status,
+        "measure": asdict(curves.measure),
+        "task_names": list(curves.task_names),
+        "task_ends": list(curves.task_ends),
+    }
+
+
+def write_metrics(directory: Path, metrics: dict[str, Any]) -> None:
+    with replacing(directory / METRICS_FILE) as partial:
+        partial.write_text(json.dumps(metrics, indent=2, allow_nan=False) + "\n")
+
+
+def read_metrics(directory: Path) -> dict[str, Any] | None:
+    """The folder's `metrics.json`, or None if it has none that stabgap wrote."""
+    path = directory / METRICS_FILE
+    if not path.is_file():
+        return None
+    try:
+        metrics = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise InputError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(metrics, dict) or not {"format_version", "run_id"} <= metrics.keys():
+        return None
+    check_format(metrics["format_version"], path)
+    return metrics
+
+
+class CurvesWriter:
+    """Writes `curves.csv` whole, then keeps it up to date one row at a time."""
+
+    def __init__(self, directory: Path, rows: Iterable[Sequence[float]], num_tasks: int) -> None:
+        self._path = directory / CURVES_FILE
+        self._last_line = b""
+        with replacing(self._path) as partial, partial.open("wb") as file:
+            file.write(",".join([*LEADING_COLUMNS, *default_task_names(num_tasks)]).encode() + b"\n")
+            for row in rows:
+                self._last_line = _line(row)
+                file.write(self._last_line)
+
+    def append(self, row: Sequence[float]) -> None:
+        self._last_line = _line(row)
+        with self._path.open("ab") as file:
+            file.write(self._last_line)
+
+    def replace_last(self, row: Sequence[float]) -> None:
+        os.truncate(self._path, self._path.stat().st_size - len(self._last_line))
+        self.append(row)
+
+
+def _line(row: Sequence[float]) -> bytes:
+    step, train_task, *values = row
+    cells = [str(int(step)), str(int(train_task)), *(repr(float(v)) if math.isfinite(v) else "" for v in values)]
+    return ",".join(cells).encode() + b"\n"

@@ -16,6 +16,7 @@ FORMAT_VERSION = 1
 CURVES_FILE = "curves.csv"
 METRICS_FILE = "metrics.json"
 LEADING_COLUMNS = ("step", "train_task", "lr", "loss")
+OWN_TAG_PREFIX = "stabgap/"  # of the LR, loss and task in a logger
 
 Status = Literal["running", "finished", "diverged"]
 

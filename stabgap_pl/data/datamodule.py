@@ -30,6 +30,9 @@ class TaskStreamDataModule(LightningDataModule):
         batch_size: Samples in an update for each task seen so far, over all devices.
     """
 
+    image_shape = (1, 28, 28)
+    num_classes = 10
+
     def __init__(
         self, rotations: Sequence[float] = (0, 80, 160), steps_per_task: int = 500, batch_size: int = 128
     ) -> None:

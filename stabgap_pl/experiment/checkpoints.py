@@ -1,0 +1,117 @@
+"""Checkpoints from which a run goes on exactly as if it had not stopped."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint
+
+from stabgap_pl import random_state
+from stabgap_pl.callbacks.evaluation import PerIterationEvalCallback
+from stabgap_pl.config_files import flatten
+from stabgap_pl.errors import InputError
+from stabgap_pl.limits import check_count
+from stabgap_pl.run_files import FORMAT_VERSION, check_format, replacing
+
+LAST_CHECKPOINT = Path("checkpoints", "last.ckpt")
+_KEY = "stabgap"
+
+# The keys, or key prefixes, that decide a run's curves.
+RESULT_KEYS = (
+    *("seed_everything", "model.", "data.", "eval.", "scheduler_reset."),
+    *("trainer.precision", "trainer.accumulate_grad_batches", "trainer.gradient_clip_", "trainer.sync_batchnorm"),
+)
+
+
+@dataclass(frozen=True)
+class SavedRun:
+    """What a checkpoint says of the run it is from."""
+
+    path: Path
+    config: dict[str, Any]
+    step: int
+
+    @classmethod
+    def read(cls, path: Path) -> "SavedRun":
+        if not path.is_file():
+            raise InputError(f"There is no checkpoint file {path}. A run keeps one in <folder>/{LAST_CHECKPOINT}.")
+        try:
+            checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+        except Exception as error:  # torch raises many kinds for a damaged file
+            raise InputError(f"Cannot read {path}: it is truncated, damaged or not a checkpoint.") from error
+        if not isinstance(checkpoint, dict) or _KEY not in checkpoint:
+            raise InputError(f"{path} is not a checkpoint of `stabgap fit`.")
+        check_format(checkpoint[_KEY]["format_version"], path)
+        return cls(path, checkpoint[_KEY]["config"], checkpoint["global_step"])
+
+    def defaults(self, keep_callbacks: bool) -> dict[str, Any]:
+        """The config, less what only told the last process when to stop."""
+        dropped = {"max_steps", "max_time"} | (set() if keep_callbacks else {"callbacks"})
+        return self.config | {"trainer": {k: v for k, v in self.config["trainer"].items() if k not in dropped}}
+
+    def refuse_changes(self, config: dict[str, Any], keys: tuple[str, ...]) -> None:
+        saved, now = flatten(self.config), flatten(config)
+        changed = [key for key in saved | now if key.startswith(keys) and saved.get(key) != now.get(key)]
+        if changed:
+            key = changed[0]
+            more = f" ({len(changed) - 1} more keys differ)" if changed[1:] else ""
+            raise InputError(
+                f"{key} is {now.get(key)}, but {self.path} was trained with {saved.get(key)}{more}. "
+                "With --ckpt_path alone, the checkpoint's own config is used."
+            )
+
+
+class ExactResume(Callback):
+    """Adds to every checkpoint the config, and the global random state that dropout draws from."""
+
+    def __init__(self, config: dict[str, Any]) -> None:
+        self._config = config
+        self._random_state: dict[str, Any] | None = None
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        state = random_state.capture(pl_module.device)
+        checkpoint[_KEY] = {"format_version": FORMAT_VERSION, "config": self._config, "random_state": state}
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        self._random_state = checkpoint[_KEY]["random_state"]
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._random_state is not None:
+            random_state.restore(self._random_state, pl_module.device)
+
+
+class LastCheckpoint(Checkpoint):
+    """Keep checkpoints/last.ckpt up to date, from which --ckpt_path resumes exactly.
+
+    Args:
+        every_n_steps: The most steps that a kill can cost.
+    """
+
+    def __init__(self, every_n_steps: int = 100) -> None:
+        check_count("checkpoint.every_n_steps", every_n_steps)
+        self.every_n_steps = every_n_steps
+        self._step_before_batch = 0
+
+    def save_to(self, path: Path, evaluation: PerIterationEvalCallback) -> None:
+        self._path, self._evaluation = path, evaluation
+
+    def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
+        self._step_before_batch = trainer.global_step
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        # Only here is the state whole: an exception may fall between the optimizer and the scheduler.
+        step = trainer.global_step
+        # Saving is collective, and a signal reaches the processes at different steps.
+        stopping = trainer.should_stop or (trainer.received_sigterm and trainer.world_size == 1)
+        is_due = stopping or step in (1, trainer.max_steps) or step % self.every_n_steps == 0
+        if is_due and step > self._step_before_batch and not self._evaluation.record.diverged:
+            self._save(trainer)
+
+    def _save(self, trainer: Trainer) -> None:
+        if trainer.is_global_zero:
+            with replacing(self._path) as partial:
+                trainer.save_checkpoint(partial, weights_only=False)
+        else:
+            trainer.save_checkpoint(self._path, weights_only=False)  # takes part, but writes nothing

@@ -1,0 +1,164 @@
+"""Building a run's objects from its config. Nothing here writes to disk."""
+
+import json
+import logging
+from argparse import ArgumentParser
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal
+
+import yaml
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import ProgressBar
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+
+from stabgap_pl.callbacks.evaluation import PerIterationEvalCallback
+from stabgap_pl.callbacks.gap_metrics import GapMetricsCallback
+from stabgap_pl.config_files import flatten, read_config
+from stabgap_pl.data.datamodule import TaskStreamDataModule
+from stabgap_pl.errors import InputError
+from stabgap_pl.experiment.checkpoints import ExactResume, LastCheckpoint, SavedRun
+from stabgap_pl.experiment.parser import ShortErrorParser, add_experiment_arguments
+from stabgap_pl.experiment.progress import RunProgressBar
+from stabgap_pl.limits import check_count
+from stabgap_pl.module import Classifier
+
+_DESCRIPTIONS = {
+    "fit": (
+        "Train on rotated MNIST and measure the stability gap. With no arguments this is the thesis's baseline. "
+        "Example: stabgap fit --config configs/constant.yaml --model.optimizer.lr 0.4 --seed_everything 1"
+    ),
+    "test": (
+        "Score a checkpoint on every task's whole test set. "
+        "Example: stabgap test --ckpt_path lightning_logs/version_0/checkpoints/last.ckpt"
+    ),
+}
+
+
+class Experiment(LightningCLI):
+    """A parsed config and the module, datamodule, callbacks and Trainer made from it."""
+
+    model: Classifier
+    datamodule: TaskStreamDataModule
+
+    def __init__(self, command: Literal["fit", "test"], args: list[str]) -> None:
+        for name in ("lightning.pytorch", "lightning.fabric"):  # device lists and advertisements
+            logging.getLogger(name).setLevel(logging.WARNING)
+        self.command = command
+        self._given_keys, self.saved_run = _look_ahead(args)
+        super().__init__(
+            Classifier,
+            TaskStreamDataModule,
+            args=args,
+            run=False,
+            save_config_callback=None,
+            auto_configure_optimizers=False,
+            parser_class=ShortErrorParser,
+            parser_kwargs={
+                "prog": f"stabgap {command}",
+                "description": _DESCRIPTIONS[command],
+                "allow_abbrev": False,
+                "usage": "%(prog)s [--config FILE] [--ckpt_path FILE] [--KEY VALUE ...] [--print_config]",
+            },
+            trainer_defaults={"devices": 1, "enable_model_summary": False},
+        )
+
+    @property
+    def evaluation(self) -> PerIterationEvalCallback:
+        callback: PerIterationEvalCallback = self.config_init["eval"]
+        return callback
+
+    @property
+    def gaps(self) -> GapMetricsCallback:
+        callback: GapMetricsCallback = self.config_init["gap"]
+        return callback
+
+    @property
+    def last_checkpoint(self) -> LastCheckpoint:
+        callback: LastCheckpoint = self.config_init["checkpoint"]
+        return callback
+
+    @property
+    def uses_default_logger(self) -> bool:
+        return self.settings["trainer"]["logger"] in (None, True)
+
+    def add_default_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_argument(
+            "--seed_everything", type=int, default=0, help="Fixes the initialisation, batches and evaluation samples."
+        )
+
+    def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        # In this order so that --help opens with the experiment's keys, not with the Trainer's forty.
+        parser.add_lightning_class_args(Classifier, "model")
+        parser.add_lightning_class_args(TaskStreamDataModule, "data")
+        add_experiment_arguments(parser, bool(self._given_keys & {"model.optimizer", "model.optimizer.class_path"}))
+        parser.add_lightning_class_args(Trainer, "trainer")
+        parser.set_defaults({f"trainer.{key}": value for key, value in self.trainer_defaults.items()})
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        if self.saved_run is not None:
+            defaults = self.saved_run.defaults(keep_callbacks="trainer.callbacks+" not in self._given_keys)
+            args = [f"--config={json.dumps(defaults)}", *args]
+        self.config = parser.parse_args(args)
+        check_count("seed_everything", self.config.seed_everything, least=0, most=2**32 - 1)
+        #: The config as plain data; it repeats the run from its start.
+        self.settings: dict[str, Any] = yaml.safe_load(parser.dump(self.config, skip_none=False))
+        del self.settings["ckpt_path"]
+
+    def instantiate_classes(self) -> None:
+        with blaming("Invalid config"):
+            super().instantiate_classes()
+
+    def instantiate_trainer(self, **kwargs: Any) -> Trainer:
+        if self.command == "test":
+            quiet = {"logger": False, "callbacks": [], "enable_checkpointing": False, "enable_progress_bar": False}
+            return super().instantiate_trainer(**quiet, devices=self._first_device(), num_nodes=1, strategy="auto")
+        given, planned = self.config_init["trainer"], self.datamodule.planned_updates
+        return super().instantiate_trainer(
+            callbacks=self._fit_callbacks(),
+            logger=False if self.uses_default_logger else given["logger"],  # ours needs the run's folder
+            # No epoch limit: a run stopped early has ended its epoch, and its resume would train nothing.
+            max_epochs=-1,
+            max_steps=planned if given["max_steps"] == -1 else min(given["max_steps"], planned),
+        )
+
+    def _first_device(self) -> Any:
+        devices = self.settings["trainer"]["devices"]
+        return devices[:1] if isinstance(devices, list) else 1
+
+    def _fit_callbacks(self) -> list[Callback]:
+        given = self.config_init["trainer"]
+        extra = given["callbacks"] or []
+        callbacks = [self.evaluation, self.gaps, self.config_init["scheduler_reset"], ExactResume(self.settings)]
+        callbacks += extra if isinstance(extra, list) else [extra]
+        if given["enable_checkpointing"] is not False:
+            callbacks.append(self.last_checkpoint)
+        if given["enable_progress_bar"] is not False and not any(isinstance(cb, ProgressBar) for cb in callbacks):
+            callbacks.append(RunProgressBar(self.evaluation))
+        return callbacks
+
+
+@contextmanager
+def blaming(subject: str) -> Iterator[None]:
+    """Report whatever code named in a config raises as a fault of that config."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"{subject}: {' '.join(str(error).split())[:400] or type(error).__name__}") from error
+
+
+def _look_ahead(args: list[str]) -> tuple[set[str], SavedRun | None]:
+    """The keys that the user sets, and the checkpoint: both decide the parser's defaults."""
+    parser = ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("-c", "--config", action="append", nargs="?", default=[])
+    parser.add_argument("--ckpt_path", nargs="?")
+    known, others = parser.parse_known_args(args)
+    from_files: dict[str, Any] = {}
+    for path in filter(None, known.config):
+        from_files |= flatten(read_config(Path(path).expanduser()), depth=3)
+    keys = {*from_files, *(arg[2:].partition("=")[0] for arg in others if arg.startswith("--"))}
+    ckpt_path = from_files.get("ckpt_path") if known.ckpt_path is None else known.ckpt_path
+    return keys, None if ckpt_path in (None, "null") else SavedRun.read(Path(str(ckpt_path)).expanduser())

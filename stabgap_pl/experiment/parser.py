@@ -1,0 +1,74 @@
+"""The config keys, and parsing errors that fit on a line."""
+
+import re
+from difflib import get_close_matches
+from typing import NoReturn
+
+from lightning.pytorch.cli import LightningArgumentParser
+
+from stabgap_pl.callbacks.evaluation import PerIterationEvalCallback
+from stabgap_pl.callbacks.gap_metrics import GapMetricsCallback
+from stabgap_pl.callbacks.scheduler_reset import SchedulerResetCallback
+from stabgap_pl.errors import InputError
+from stabgap_pl.experiment.checkpoints import LastCheckpoint
+from stabgap_pl.module import THESIS_LR
+
+_FOR_OTHER_MODELS = (
+    *("eval_sets", "predict_fn", "metric", "task_fn", "dirpath"),
+    *("name", "higher_is_better", "percent", "allow_new_module", "evaluation"),
+)
+CALLBACK_SECTIONS = {
+    "eval": PerIterationEvalCallback,
+    "gap": GapMetricsCallback,
+    "scheduler_reset": SchedulerResetCallback,
+    "checkpoint": LastCheckpoint,
+}
+_NOISE = re.compile(
+    r"Does not validate against|Subtypes:|Errors:|Given value type|Given value: (Namespace|NestedArg)"
+    r"|Expected a path but|Expected a <class 'NoneType'>"
+)
+_REWORDINGS = (
+    (r'Parser key "(.*?)":', r"\1:"),
+    (r"<class '(?:\w+\.)*(\w+)'>", r"\1"),
+    (r"\ba Sequence", "a list such as [1,2]"),
+    (r"\ba int\b", "a whole number"),
+    (r"Type .*? expects a function or a callable class: ", ""),
+    (r"Expected a dot import path string: (\S+)", r"\1 is not a known class"),
+    (r"a typing\.Literal", "one of "),
+)
+
+
+class ShortErrorParser(LightningArgumentParser):
+    """Raises InputError with the cause, in place of printing pages of usage and exiting."""
+
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        lines = [line.strip().removeprefix("- ") for line in message.splitlines()]
+        text = "; ".join(dict.fromkeys(line for line in lines if line and not _NOISE.match(line))).replace(":;", ":")
+        for pattern, replacement in _REWORDINGS:
+            text = re.sub(pattern, replacement, text)
+        raise InputError(text[:600] + self._suggestion(text)) from ex
+
+    def _suggestion(self, text: str) -> str:
+        unknown = re.match(
+            r"unrecognized arguments: --([\w.]+)|Group '(.+)' does not accept option '(.+)'|Option '(.+?)'", text
+        )
+        if unknown is None:
+            return ""
+        known = [action.dest for action in self._actions if not action.dest.endswith("help")]
+        known += {key.split(".")[0] for key in known}
+        close = get_close_matches(".".join(filter(None, unknown.groups())).lower(), known, n=1)
+        return f". Did you mean {close[0]}?" if close else ". `--print_config` lists the keys."
+
+
+def add_experiment_arguments(parser: LightningArgumentParser, names_optimizer: bool) -> None:
+    for section, callback in CALLBACK_SECTIONS.items():
+        parser.add_class_arguments(callback, section, skip={*_FOR_OTHER_MODELS})
+    parser.add_argument("--ckpt_path", type=str | None, help="Checkpoint to resume or test; its config is the default.")
+    # A default LR would be handed on to whichever optimizer the user names, and 0.2 ruins Adam.
+    init_args = {} if names_optimizer else {"lr": THESIS_LR}
+    parser.set_defaults(
+        {
+            "model.network": {"class_path": "stabgap_pl.MLP"},
+            "model.optimizer": {"class_path": "torch.optim.SGD", "init_args": init_args},
+        }
+    )

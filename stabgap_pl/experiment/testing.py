@@ -1,0 +1,33 @@
+"""`stabgap test`: a checkpoint's accuracy on every task's whole test set."""
+
+import warnings
+from statistics import fmean
+
+from stabgap_pl.errors import InputError
+from stabgap_pl.experiment.cli import Experiment
+from stabgap_pl.experiment.preflight import check_network
+from stabgap_pl.tables import text_table
+
+
+def score_checkpoint(args: list[str]) -> int:
+    experiment = Experiment("test", args)
+    saved, data = experiment.saved_run, experiment.datamodule
+    if saved is None:
+        raise InputError("stabgap test needs --ckpt_path, such as lightning_logs/version_0/checkpoints/last.ckpt.")
+    saved.refuse_changes(experiment.settings, ("model.network",))
+    check_network(experiment)
+    with warnings.catch_warnings():
+        # The data is in memory, and the training callbacks are left out on purpose.
+        for message in (".*does not have many workers", "Be aware that when using `ckpt_path`", ".*LeafSpec"):
+            warnings.filterwarnings("ignore", message)
+        results = experiment.trainer.test(
+            experiment.model, datamodule=data, ckpt_path=saved.path, verbose=False, weights_only=True
+        )
+    accuracies = [results[index][f"test_accuracy/task_{index + 1}"] for index in range(len(results))]
+    rows = [
+        [f"task_{task}", f"{degrees:g}", f"{accuracy:.2f}"]
+        for task, (degrees, accuracy) in enumerate(zip(data.rotations, accuracies, strict=True), 1)
+    ]
+    print(f"After {saved.step} steps, on each task's whole test set:\n")
+    print(text_table(["task", "rotation", "accuracy"], [*rows, ["mean", "", f"{fmean(accuracies):.2f}"]]))
+    return 0

@@ -45,7 +45,7 @@ def flatten(config: Mapping[Any, Any], depth: int = 8) -> dict[str, Any]:
     >>> flatten({"data": {"rotations": [0, 80]}, "seed_everything": 1})
     {'data.rotations': [0, 80], 'seed_everything': 1}
     """
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in config.items():
         if isinstance(value, Mapping) and value and depth > 1:
             flat |= {f"{key}.{inner}": leaf for inner, leaf in flatten(value, depth - 1).items()}

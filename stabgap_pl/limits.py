@@ -12,6 +12,7 @@ MAX_STREAMED_EVAL_SAMPLES = 200_000
 MAX_MLP_WEIGHTS = 1_000_000_000
 MAX_CONFIG_BYTES = 1_000_000
 MAX_CURVE_FILE_BYTES = 2_000_000_000
+MAX_CURVE_CELLS = 250_000_000
 
 
 def check_count(name: str, value: object, *, least: int = 1, most: int | None = None) -> None:

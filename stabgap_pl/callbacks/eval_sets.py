@@ -32,7 +32,7 @@ _SAMPLERS_OF_WHOLE_SETS = (SequentialSampler, RandomSampler, WeightedRandomSampl
 
 
 class EvalSet:
-    """One task's samples. A DataLoader lends its dataset, selection, collation and batch size, and is never iterated."""
+    """One task's samples. A DataLoader lends its dataset, selection, collation and batch size."""
 
     def __init__(self, name: str, source: Any, batch_size: int | None) -> None:
         self.name = name

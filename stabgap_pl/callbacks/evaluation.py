@@ -54,6 +54,10 @@ class PerIterationEvalCallback(TaskAwareCallback):
         allow_new_module: Go on with a module that shares no parameter with the last one, such as a copy.
     """
 
+    _record: Record | None
+    _loaded: dict[str, Any] | None
+    _parameters: list[torch.nn.Parameter]
+
     def __init__(
         self,
         eval_sets: EvalSets | None = None,
@@ -199,9 +203,9 @@ class PerIterationEvalCallback(TaskAwareCallback):
         self._output = RunOutput(dirpath_may_be_taken)
         self._boundaries = TaskBoundaries()
         self._updates = UpdateWatcher()
-        self._record: Record | None = None
-        self._loaded: dict[str, Any] | None = None
-        self._parameters: list[torch.nn.Parameter] = []
+        self._record = None
+        self._loaded = None
+        self._parameters = []
         self._warned_unmarked = False
 
     def _open_record(self, trainer: Trainer, module: LightningModule) -> None:

@@ -35,7 +35,9 @@ def continues_in(folder: Path, record: Record) -> bool:
         return False
     if found is None or found["run_id"] != record.run_id:
         return False
-    return found["status"] == "running" or (found["status"] == "finished" and found["task_ends"][-1] <= record.step)
+    if found["status"] == "finished":
+        return bool(found["task_ends"][-1] <= record.step)
+    return bool(found["status"] == "running")
 
 
 def _take(folder: Path) -> bool:

@@ -43,13 +43,13 @@ def fit(args: list[str]) -> int:
 
 
 def train(experiment: Experiment) -> None:
-    saved = experiment.saved_run
+    ckpt_path = experiment.saved_run.path if experiment.saved_run else None
     with warnings.catch_warnings():
         # Lightning cannot see that the stream resumes exactly, that every step is logged, or its own use of torch.
         for message in ("You're resuming from a checkpoint", "The number of training batches", ".*LeafSpec"):
             warnings.filterwarnings("ignore", message)
         experiment.trainer.fit(
-            experiment.model, datamodule=experiment.datamodule, ckpt_path=saved and saved.path, weights_only=True
+            experiment.model, datamodule=experiment.datamodule, ckpt_path=ckpt_path, weights_only=True
         )
 
 
@@ -59,7 +59,7 @@ def _open_folder(experiment: Experiment) -> Path:
     if "://" in trainer.default_root_dir:
         raise InputError(f"trainer.default_root_dir must be a local folder, got {trainer.default_root_dir}.")
     folder = logs = Path(trainer.default_root_dir, _LOGS).absolute()
-    if rank_zero_only.rank == 0:  # the other processes write nothing
+    if getattr(rank_zero_only, "rank", 0) == 0:  # the Trainer does not know its rank yet
         folder = _new_version(logs)
         (folder / "config.yaml").write_text(yaml.safe_dump(experiment.settings, sort_keys=False))
         if experiment.saved_run is not None and trainer.checkpoint_callbacks:

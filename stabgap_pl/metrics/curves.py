@@ -12,6 +12,10 @@ Steps = NDArray[np.int64]
 Values = NDArray[np.float64]
 
 
+class MissingRowError(InputError):
+    """A curve has no value at the step where a task ends."""
+
+
 @dataclass(frozen=True)
 class Measure:
     """What the curves measure."""
@@ -69,7 +73,7 @@ class Curves:
             evaluated = self.steps[~np.isnan(self.scores[:, task - 1])]
             after = int(np.searchsorted(evaluated, step))
             nearest = " and ".join(map(str, evaluated[max(after - 1, 0) : after + 1])) or "none"
-            raise InputError(
+            raise MissingRowError(
                 f"{self.task_names[task - 1]!r} has no value at step {step}, where a task ends (nearest: {nearest})."
             )
         return float(values[0])

@@ -1,13 +1,15 @@
 """All metrics of a run, in the shape of `metrics.json`."""
 
 from statistics import fmean
-from typing import Any
+from typing import Any, Literal
 
 from stabgap_pl.errors import InputError
 from stabgap_pl.limits import check_count
 from stabgap_pl.metrics import stability
 from stabgap_pl.metrics.curves import Curves
 from stabgap_pl.metrics.gaps import all_gaps
+
+Window = int | Literal["all"] | None
 
 THESIS_SMOOTHING = 0.1
 RUN_METRICS = (
@@ -60,6 +62,22 @@ def summarize(
         "final_accuracy": final_accuracy,
         "gaps": gaps,
     }
+
+
+def remeasure(
+    curves: Curves, finished: bool, stored: dict[str, Any], window: Window, smoothing: float | None
+) -> tuple[Curves, dict[str, Any]]:
+    """Summarize stored curves anew; None keeps the setting in `stored`, the run's metrics.
+
+    Given a `smoothing`, every metric is of the smoothed curves, which are returned too.
+    """
+    steps = stored.get("window") if window is None else None if window == "all" else window
+    weight = stored.get("smoothing", THESIS_SMOOTHING) if smoothing is None else smoothing
+    check_settings(steps, weight)
+    if smoothing is None:
+        return curves, summarize(curves, finished=finished, window=steps, smoothing=weight)
+    smoothed = curves.smoothed(weight)
+    return smoothed, summarize(smoothed, finished=finished, window=steps, smoothing=1) | {"smoothing": weight}
 
 
 def final_scores(curves: Curves, train_task: int) -> list[float | None]:

@@ -37,7 +37,7 @@ def save_run_figure(curves: Curves, gaps: list[Gap], path: Path) -> None:
     """Draw a run; the format follows from the suffix of `path`."""
     close_ups = _highest_by_switch(gaps)
     has_lr = curves.lr is not None and not np.isnan(curves.lr).all()
-    heights = [2.0] * bool(close_ups) + [2.4] + [0.8] * has_lr
+    heights = [2.4] * bool(close_ups) + [2.2] + [0.8] * has_lr
     with mpl.rc_context(_STYLE):
         figure = Figure(figsize=(7.2, sum(heights) + 0.6), layout="constrained")
         rows = list(figure.add_gridspec(len(heights), 1, height_ratios=heights))  # type: ignore[call-overload]
@@ -79,7 +79,7 @@ def draw_close_up(ax: Axes, curves: Curves, gaps: list[Gap]) -> None:
     """The earlier tasks around one switch, with an arrow for the height of each of the highest gaps."""
     switch, train_task = gaps[0]["switch_step"], gaps[0]["train_task"]
     labelled = sorted(gaps, key=lambda gap: -gap["height"])[:_MOST_LABELS]
-    reach = max(60, *(int(1.4 * gap["time_to_min"]) + 4 * gap["max_spacing"] for gap in labelled))
+    reach = max(max(60, 2 * gap["time_to_min"], gap["recovery"]["99"] or 0) + gap["max_spacing"] for gap in labelled)
     last = min(switch + reach, curves.task_ends[train_task - 1])
     first = max(switch - (last - switch) // 6, curves.start_of(train_task - 1))
     for gap in gaps:
@@ -94,7 +94,9 @@ def draw_close_up(ax: Axes, curves: Curves, gaps: list[Gap]) -> None:
         for gap in labelled
     ]
     handles = [Line2D([], [], color=_colour(curves, gap["task"])) for gap in labelled]
-    ax.legend(handles, labels, loc="best", fontsize=8, handlelength=1, edgecolor="none")
+    low, high = ax.get_ylim()
+    ax.set_ylim(low - 0.15 * len(labelled) * (high - low), high)  # room for the labels, clear of the curves
+    ax.legend(handles, labels, loc="lower right", fontsize=8, handlelength=1, frameon=False, borderaxespad=0)
     _mark_switches(ax, (switch,))
     ax.xaxis.set_major_locator(MaxNLocator(4, integer=True))
     ax.set(title=f"Switch to task {train_task}", xlim=(first, last), xlabel="Step")

@@ -1,0 +1,82 @@
+"""Small models and tasks that know nothing of stabgap."""
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import nn
+from torch.nn import functional
+from torch.utils.data import DataLoader, TensorDataset
+
+
+def task(index, size=48, seed=0):
+    generator = torch.Generator().manual_seed(100 * seed + index)
+    inputs = torch.randn(size, 6, generator=generator)
+    return TensorDataset(inputs, inputs.roll(index, 1)[:, :3].argmax(1))
+
+
+def eval_sets(count=3):
+    return [task(index, 101, seed=1) for index in range(count)]
+
+
+def loader(index, **kwargs):
+    return DataLoader(task(index), batch_size=8, **kwargs)
+
+
+def trainer(*callbacks, **kwargs):
+    defaults = {"max_epochs": 1, "accelerator": "cpu", "logger": False, "enable_checkpointing": False}
+    quiet = {"enable_progress_bar": False, "enable_model_summary": False}
+    return Trainer(callbacks=list(callbacks), **defaults | quiet | kwargs)
+
+
+def fit_tasks(model, *callbacks, count=3, **kwargs):
+    for index in range(count):
+        trainer(*callbacks, **kwargs).fit(model, loader(index))
+    return model
+
+
+@torch.no_grad()
+def accuracy(network, dataset):
+    inputs, targets = dataset.tensors
+    return 100 * (network(inputs).argmax(1) == targets).sum().item() / len(targets)
+
+
+class Net(LightningModule):
+    def __init__(self, *middle, schedule=None):
+        super().__init__()
+        torch.manual_seed(0)
+        self.network = nn.Sequential(nn.Linear(6, 16), *middle, nn.ReLU(), nn.Linear(16, 3))
+        self.schedule = schedule
+
+    def forward(self, inputs):
+        return self.network(inputs)
+
+    def training_step(self, batch):
+        loss = functional.cross_entropy(self(batch[0]), batch[1])
+        self.log("loss", 1.0)
+        return loss
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters(), lr=0.3)
+        if self.schedule is None:
+            return optimizer
+        return [optimizer], [{"scheduler": self.schedule(optimizer), "interval": "step", "monitor": "loss"}]
+
+
+class TaskPerEpoch(Net):
+    def train_dataloader(self):
+        return loader(self.current_epoch)
+
+
+class Crash(Callback):
+    """Raises in the middle of an update, between the backward pass and the optimizer."""
+
+    def __init__(self, after_steps: int):
+        self.after_steps = after_steps
+
+    def on_before_optimizer_step(self, trainer, *_):
+        if trainer.global_step == self.after_steps:
+            raise RuntimeError("crash")
+
+
+class DropoutNetwork(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Flatten(), nn.Linear(784, 24), nn.ReLU(), nn.Dropout(0.3), nn.Linear(24, 10))

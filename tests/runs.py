@@ -1,0 +1,52 @@
+"""Driving the real command line in-process, and reading what it wrote."""
+
+import json
+from pathlib import Path
+
+import pandas as pd
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from stabgap_pl.cli.main import main
+
+ROOT = Path(__file__).parents[1]
+CONFIGS = ROOT / "configs"
+SMALL = [
+    "--data.steps_per_task=12",
+    "--data.batch_size=32",
+    "--eval.num_samples=100",
+    "--model.network.hidden_sizes=[24]",
+    "--trainer.accelerator=cpu",
+]
+
+
+def latest_run(root="."):
+    return max(Path(root, "lightning_logs").glob("version_*"), key=lambda path: int(path.name.split("_")[1]))
+
+
+def fit(*args, config=None, small=True):
+    assert main(["fit", *([f"--config={CONFIGS / config}.yaml"] if config else []), *SMALL * small, *args]) == 0
+    return latest_run()
+
+
+def curves(folder):
+    return pd.read_csv(Path(folder, "curves.csv"), float_precision="round_trip")
+
+
+def metrics(folder):
+    return json.loads(Path(folder, "metrics.json").read_text())
+
+
+def scalars(folder):
+    events = EventAccumulator(str(folder), size_guidance={"scalars": 0}, purge_orphaned_data=False).Reload()
+    return {tag: [(point.step, point.value) for point in events.Scalars(tag)] for tag in events.Tags()["scalars"]}
+
+
+def error_of(capsys, *args):
+    """The command's error, after checking that it is one short line."""
+    capsys.readouterr()
+    assert main([str(arg) for arg in args]) == 2
+    error = capsys.readouterr().err
+    assert error.startswith("stabgap: error: ")
+    assert error.count("\n") == 1
+    assert len(error) < 700
+    return error

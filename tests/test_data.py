@@ -1,0 +1,92 @@
+import hashlib
+import struct
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torchvision.transforms.functional import rotate
+
+from stabgap_pl import TaskStreamDataModule
+from stabgap_pl.data.mnist import load_mnist
+from stabgap_pl.data.stream import JointStream, StreamLoader
+from stabgap_pl.data.tasks import Tasks
+
+
+def self_describing_stream(num_tasks, size, steps, batch_size, seed):
+    """Each image is one pixel value, its task's number, and each label is the sample's number."""
+    images = torch.arange(1, num_tasks + 1, dtype=torch.uint8).expand(size, 1, 1, num_tasks)
+    maps = torch.arange(1, num_tasks + 1).unsqueeze(1).expand(-1, num_tasks)
+    return JointStream(Tasks(images, torch.arange(size), maps), steps, batch_size, seed)
+
+
+def identify(batch):
+    images, labels = batch
+    return list(zip((255 * images[:, 0, 0, 0]).round().int().tolist(), labels.tolist(), strict=True))
+
+
+@pytest.mark.parametrize(
+    ("split", "images_md5", "labels_md5"),
+    [
+        ("train", "6bbc9ace898e44ae57da46a324031adb", "a25bea736e30d166cdddb491f175f624"),
+        ("test", "2646ac647ad5339dbf082846283269ea", "27ae3e4e09519cfbb04c329615203637"),
+    ],
+)
+def test_mnist_is_the_original(split, images_md5, labels_md5):
+    images, labels = load_mnist(split)
+    assert (
+        hashlib.md5(struct.pack(">4i", 2051, len(images), 28, 28) + images.numpy().tobytes()).hexdigest() == images_md5
+    )
+    assert (
+        hashlib.md5(struct.pack(">2i", 2049, len(labels)) + labels.byte().numpy().tobytes()).hexdigest() == labels_md5
+    )
+
+
+def test_tasks_are_torchvision_rotations_of_pixels_over_255():
+    rotations = [0, 80, 160, -33.3, 45]
+    images, labels = load_mnist("test")
+    for degrees, loader in zip(rotations, TaskStreamDataModule(rotations).test_dataloader(), strict=True):
+        batch = next(iter(loader))
+        assert len(loader.dataset) == 10_000
+        assert torch.equal(batch[0], rotate(images[:1000], degrees) / 255)
+        assert torch.equal(batch[1], labels[:1000])
+
+
+def test_each_task_trains_on_a_growing_batch_of_the_rotations_so_far():
+    images, labels = load_mnist("train")
+    origin = {}
+    for task, degrees in enumerate([0, 80, 160], 1):
+        rotated = torch.cat([rotate(chunk, degrees) for chunk in images.split(5000)]).numpy()
+        origin |= {hash(image.tobytes()): (task, label) for image, label in zip(rotated, labels.tolist(), strict=True)}
+    batches = list(TaskStreamDataModule(steps_per_task=2).train_dataloader())
+    assert [len(batch[1]) for batch in batches] == [128, 128, 256, 256, 384, 384]
+    for step, (inputs, targets) in enumerate(batches):
+        found = [origin[hash(image.tobytes())] for image in (255 * inputs).round().byte().numpy()]
+        assert {task for task, _ in found} == set(range(1, step // 2 + 2))
+        assert [label for _, label in found] == targets.tolist()
+
+
+@given(st.integers(1, 4), st.integers(12, 30), st.integers(1, 12), st.integers(0, 99))
+def test_a_pass_repeats_no_sample_and_drops_only_the_remainder(num_tasks, size, batch_size, seed):
+    per_pass = size // batch_size
+    stream = self_describing_stream(num_tasks, size, 2 * per_pass, batch_size, seed)
+    for task in range(1, num_tasks + 1):
+        start = (task - 1) * 2 * per_pass
+        first, second = (
+            [sample for step in range(begin, begin + per_pass) for sample in identify(stream.batch(step))]
+            for begin in (start, start + per_pass)
+        )
+        assert len(set(first)) == len(set(second)) == len(first) == per_pass * batch_size * task
+        assert max(first + second)[0] <= task
+        assert first != second
+
+
+@given(st.integers(0, 14), st.sampled_from([1, 2]), st.sampled_from([1, 3]), st.integers(0, 99))
+def test_resumed_and_split_streams_hold_the_same_batches(done, world_size, accumulated, seed):
+    whole = [identify(batch) for batch in StreamLoader(self_describing_stream(3, 20, 5, 6, seed), lambda: 0)]
+    ranks = [
+        list(StreamLoader(self_describing_stream(3, 20, 5, 6, seed), lambda: done, rank, world_size, accumulated))
+        for rank in range(world_size)
+    ]
+    joined = [sample for parts in zip(*ranks, strict=True) for part in parts for sample in identify(part)]
+    assert joined == [sample for batch in whole[done:] for sample in batch]

@@ -1,0 +1,76 @@
+"""Real servers and real processes, all on loopback."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import time
+from urllib.error import HTTPError
+from urllib.request import ProxyHandler, build_opener
+
+import numpy as np
+import pytest
+from torch.utils.tensorboard import SummaryWriter
+
+from tests import ddp_script
+from tests.runs import CONFIGS, ROOT, SMALL, curves, fit, latest_run, metrics
+
+
+def run_python(*args):
+    loopback = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    environment = os.environ | loopback | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
+    return subprocess.run(
+        [sys.executable, *args], env=environment, check=True, timeout=200, stdout=subprocess.PIPE, text=True
+    )
+
+
+def test_two_processes_give_the_curves_of_one(tmp_path):
+    ddp_script.run(1)
+    run_python(ddp_script.__file__, "2")
+    for name in ("share", "f1"):
+        np.testing.assert_allclose(curves(f"{name}_2"), curves(f"{name}_1"), rtol=1e-5)
+    assert len(list(tmp_path.rglob("curves.csv"))) == 4
+
+
+def test_fit_on_two_processes_splits_each_batch(tmp_path):
+    arguments = [f"--config={CONFIGS}/plateau.yaml", *SMALL, "--model.lr_scheduler.patience=0"]
+    printed = run_python("-m", "stabgap_pl", "fit", *arguments, "--trainer.devices=2").stdout
+    assert printed.count("Mean final accuracy") == len(os.listdir("lightning_logs")) == 1
+    two = latest_run()
+    assert metrics(two)["environment"]["processes"] == 2
+    np.testing.assert_allclose(curves(two), curves(fit(*arguments, small=False)), rtol=1e-4)
+
+
+@pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.stem)
+def test_examples_show_a_gap(example, tmp_path):
+    run_python(str(example))
+    (found,) = tmp_path.rglob("metrics.json")
+    summary = metrics(found.parent)
+    assert summary["status"] == "finished"
+    assert summary["mean_final_accuracy"] > 70
+    assert summary["mean_height"] > 0
+
+
+def test_board_serves_every_point_on_loopback():
+    with SummaryWriter("logs/run") as writer:
+        for step in range(1501):
+            writer.add_scalar("accuracy", step, step)
+    board = subprocess.Popen(
+        [sys.executable, "-m", "stabgap_pl", "board", "logs", "--port=0"], stdout=subprocess.PIPE, text=True
+    )
+    try:
+        url = re.search(r"http://127\.0\.0\.1:\d+", board.stdout.readline())[0]
+        points, deadline = [], time.monotonic() + 30
+        while len(points) < 1501 and time.monotonic() < deadline:
+            time.sleep(0.3)
+            try:
+                points = json.load(
+                    build_opener(ProxyHandler({})).open(f"{url}/data/plugin/scalars/scalars?run=run&tag=accuracy")
+                )
+            except HTTPError:
+                continue
+        assert [step for _, step, _ in points] == [*range(1501)]
+    finally:
+        board.terminate()
+        board.communicate()

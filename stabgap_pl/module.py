@@ -12,6 +12,7 @@ from torch.optim import SGD, Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from stabgap_pl.errors import InputError
+from stabgap_pl.sparse_mlp import runs_only
 
 TRAIN_LOSS = "train_loss"
 THESIS_LR = 0.2
@@ -41,6 +42,11 @@ class Classifier(LightningModule):
         self.make_optimizer = optimizer
         self.make_scheduler = lr_scheduler
         self.monitor = monitor
+
+    @property
+    def only_network(self) -> nn.Module | None:
+        """The network, if `forward` does nothing but call it. Evaluation may then take a faster route."""
+        return self.network if runs_only(self, Classifier.forward) else None
 
     def forward(self, images: Tensor) -> Tensor:
         logits: Tensor = self.network(images)

@@ -9,8 +9,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
+
 from stabgap_pl.errors import InputError
-from stabgap_pl.metrics.curves import Curves, default_task_names
+from stabgap_pl.metrics.curves import Curves, Measure, Values, default_task_names
 
 FORMAT_VERSION = 1
 CURVES_FILE = "curves.csv"
@@ -35,6 +37,18 @@ def replacing(path: Path) -> Iterator[Path]:
 def check_format(version: object, source: Path | str) -> None:
     if version != FORMAT_VERSION:
         raise InputError(f"{source} has format version {version}; this stabgap reads version {FORMAT_VERSION}.")
+
+
+def score_columns(num_tasks: int, has_raw: bool) -> list[str]:
+    tasks = default_task_names(num_tasks)
+    return [*tasks, *(f"raw_{task}" for task in tasks if has_raw)]
+
+
+def curves_from_rows(rows: Values, task_ends: Sequence[int], task_names: Sequence[str], measure: Measure) -> Curves:
+    """The curves in a table with the columns of `curves.csv`."""
+    scores, raw = np.split(rows[:, len(LEADING_COLUMNS) :], [len(task_names)], axis=1)
+    steps, lr = rows[:, 0].astype(np.int64), rows[:, LEADING_COLUMNS.index("lr")]
+    return Curves(steps, scores, tuple(task_ends), tuple(task_names), measure, lr, raw if raw.shape[1] else None)
 
 
 def describe_run(curves: Curves, run_id: str | None, status: Status) -> dict[str, Any]:
@@ -72,11 +86,11 @@ def read_metrics(directory: Path) -> dict[str, Any] | None:
 class CurvesWriter:
     """Writes `curves.csv` whole, then keeps it up to date one row at a time."""
 
-    def __init__(self, directory: Path, rows: Iterable[Sequence[float]], num_tasks: int) -> None:
+    def __init__(self, directory: Path, rows: Iterable[Sequence[float]], columns: Sequence[str]) -> None:
         self._path = directory / CURVES_FILE
         self._last_line = b""
         with replacing(self._path) as partial, partial.open("wb") as file:
-            file.write(",".join([*LEADING_COLUMNS, *default_task_names(num_tasks)]).encode() + b"\n")
+            file.write(",".join([*LEADING_COLUMNS, *columns]).encode() + b"\n")
             for row in rows:
                 self._last_line = _line(row)
                 file.write(self._last_line)

@@ -1,11 +1,12 @@
-"""Learning-rate schedules that torch lacks."""
+"""Learning-rate schedules that torch lacks, or cannot build from a config."""
 
 import math
+from collections.abc import Callable
 from typing import Any, Literal
 
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.optim.lr_scheduler import ChainedScheduler, LRScheduler, ReduceLROnPlateau, SequentialLR
 
 from stabgap_pl.errors import InputError
 from stabgap_pl.limits import check_count
@@ -90,3 +91,30 @@ def _set_lr(group: dict[str, Any], lr: float) -> None:
         group["lr"].fill_(lr)
     else:
         group["lr"] = lr
+
+
+class SequentialSchedule(SequentialLR):
+    """torch's `SequentialLR` for a config, which cannot hold schedulers that are already built.
+
+    Args:
+        optimizer: The optimizer that all the schedulers share.
+        schedulers: The schedulers to use in turn, such as a warm-up and then a decay.
+        milestones: The step at which each scheduler after the first takes over.
+    """
+
+    def __init__(
+        self, optimizer: Optimizer, schedulers: list[Callable[[Optimizer], LRScheduler]], milestones: list[int]
+    ) -> None:
+        super().__init__(optimizer, [make(optimizer) for make in schedulers], milestones)
+
+
+class ChainedSchedule(ChainedScheduler):
+    """torch's `ChainedScheduler` for a config.
+
+    Args:
+        optimizer: The optimizer that all the schedulers share.
+        schedulers: The schedulers to apply together at each step.
+    """
+
+    def __init__(self, optimizer: Optimizer, schedulers: list[Callable[[Optimizer], LRScheduler]]) -> None:
+        super().__init__([make(optimizer) for make in schedulers], optimizer)

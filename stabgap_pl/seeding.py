@@ -12,6 +12,13 @@ class Purpose(IntEnum):
     BATCH_ORDER = 1
     EVAL_SAMPLES = 2
     EVAL_TRANSFORMS = 3
+    PIXEL_ORDER = 4
+    BUFFER = 5
+    REPLAY_ORDER = 6
+    HOLDOUT = 7
+    TEST_SPLIT = 8
+    GRID_SAMPLE = 9
+    BOOTSTRAP = 10
 
 
 def global_seed() -> int:

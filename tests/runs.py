@@ -29,7 +29,7 @@ def fit(*args, config=None, small=True):
 
 
 def curves(folder):
-    return pd.read_csv(Path(folder, "curves.csv"), float_precision="round_trip")
+    return pd.read_csv(Path(folder, "curves.csv"))
 
 
 def metrics(folder):

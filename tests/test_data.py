@@ -9,15 +9,16 @@ from torchvision.transforms.functional import rotate
 
 from stabgap_pl import TaskStreamDataModule
 from stabgap_pl.data.mnist import load_mnist
-from stabgap_pl.data.stream import JointStream, StreamLoader
+from stabgap_pl.data.sources import Images
+from stabgap_pl.data.stream import Stream, StreamLoader
 from stabgap_pl.data.tasks import Tasks
 
 
-def self_describing_stream(num_tasks, size, steps, batch_size, seed):
+def self_describing_stream(num_tasks, size, steps, batch_size, seed, **options):
     """Each image is one pixel value, its task's number, and each label is the sample's number."""
     images = torch.arange(1, num_tasks + 1, dtype=torch.uint8).expand(size, 1, 1, num_tasks)
     maps = torch.arange(1, num_tasks + 1).unsqueeze(1).expand(-1, num_tasks)
-    return JointStream(Tasks(images, torch.arange(size), maps), steps, batch_size, seed)
+    return Stream(Tasks(Images(images, torch.arange(size)), maps), steps, batch_size, seed, **options)
 
 
 def identify(batch):
@@ -48,8 +49,8 @@ def test_tasks_are_torchvision_rotations_of_pixels_over_255():
     for degrees, loader in zip(rotations, TaskStreamDataModule(rotations).test_dataloader(), strict=True):
         batch = next(iter(loader))
         assert len(loader.dataset) == 10_000
-        assert torch.equal(batch[0], rotate(images[:1000], degrees) / 255)
-        assert torch.equal(batch[1], labels[:1000])
+        assert torch.equal(batch[0], rotate(images[:500], degrees) / 255)
+        assert torch.equal(batch[1], labels[:500])
 
 
 def test_each_task_trains_on_a_growing_batch_of_the_rotations_so_far():

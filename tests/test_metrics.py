@@ -45,8 +45,16 @@ def test_three_tasks_by_hand():
             "wp10": (80 + 70 + 41) / 3,
             "wp100": (80 + 70 + 41) / 3,
             "anytime_accuracy": (50 + 90 + 65 + 80 + 62 + 82) / 6,
+            "mean_steps_to_90": None,
         }
     )
+
+
+def test_steps_to_90_count_from_each_tasks_arrival():
+    summary = summarize(
+        make([[0, 90, 95, 95, 95, 95, 95], [99, 99, 10, 20, 90, 9, 9], [0, 0, 0, 0, 0, 91, 9]], (2, 4, 6))
+    )
+    assert (summary["steps_to_90"], summary["mean_steps_to_90"]) == ([1, 2, 1], 1.5)
 
 
 def test_window_limits_the_minimum_but_not_recovery_or_area():

@@ -36,7 +36,7 @@ def test_two_processes_give_the_curves_of_one(tmp_path):
 def test_fit_on_two_processes_splits_each_batch(tmp_path):
     arguments = [f"--config={CONFIGS}/plateau.yaml", *SMALL, "--model.lr_scheduler.patience=0"]
     printed = run_python("-m", "stabgap_pl", "fit", *arguments, "--trainer.devices=2").stdout
-    assert printed.count("Mean final accuracy") == len(os.listdir("lightning_logs")) == 1
+    assert printed.count("Mean final accuracy") == len([*tmp_path.glob("lightning_logs/*")]) == 1
     two = latest_run()
     assert metrics(two)["environment"]["processes"] == 2
     np.testing.assert_allclose(curves(two), curves(fit(*arguments, small=False)), rtol=1e-4)

@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 
-from stabgap_pl.analyze.source import Source, words
+from stabgap_pl.analyze.source import Origin, Source, words
 from stabgap_pl.errors import InputError
 from stabgap_pl.run_files import OWN_TAG_PREFIX
 
@@ -31,7 +31,8 @@ def choose_columns(source: Source, requested: list[str] | None, lower_is_better:
     if requested:
         return [find_column(source, name) or _refuse(source, f"has no column {name!r}") for name in requested]
     own = [name for name in source.names if is_own_tag(source, name)]
-    candidates = own or _plausible_scores(source.names, lower_is_better)
+    tasks = [name for name in source.names if source.origin is Origin.STABGAP and words(name)[:-1] == ["task"]]
+    candidates = own or tasks or _plausible_scores(source.names, lower_is_better)
     families: defaultdict[str, dict[int, str]] = defaultdict(dict)
     for name in candidates:
         if place := _place_in_family(name, is_own=bool(own)):

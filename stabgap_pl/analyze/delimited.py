@@ -60,7 +60,6 @@ def _parse(path: Path, step_column: str | None) -> tuple[pd.DataFrame, str]:
             skipinitialspace=True,
             keep_default_na=False,  # "nan" is kept, since in a loss it means divergence
             na_values=[""],
-            float_precision="round_trip",
         )
     names = [str(name).strip() for name in table.columns]
     repeated = [name for name in names if names.count(name) > 1 or f"{name}.1" in names]

@@ -1,6 +1,7 @@
 """Set-ups in which the curves would be wrong or lost, refused before training."""
 
 import platform
+from collections.abc import Sequence
 from importlib.metadata import version
 from typing import Any
 
@@ -46,6 +47,14 @@ def check_initialised(module: LightningModule) -> None:
                 f"{name} is lazy: the first evaluation would initialise it, and so change training. "
                 "Run one batch through the module before fit."
             )
+
+
+def check_same_module(earlier: Sequence[torch.nn.Parameter], module: LightningModule) -> None:
+    if earlier and set(map(id, earlier)).isdisjoint(map(id, module.parameters())):
+        raise InputError(
+            "This module shares no parameter with the last one that the callback followed. Call reset() to start "
+            "another task sequence, or pass allow_new_module=True if it is a copy that continues this one."
+        )
 
 
 def describe_environment(device: torch.device, processes: int) -> dict[str, Any]:

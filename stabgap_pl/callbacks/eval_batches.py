@@ -44,7 +44,7 @@ class EvalBatches:
         self._task_index = task_index
         self._sampling = sampling
         self._budget_bytes = budget_bytes
-        self._varies = sampling.varies(len(eval_set))
+        self.varies = sampling.varies(len(eval_set))
         self._kept: list[Any] | None = None
         self._prepared = False
         self._kept_tensors: list[Tensor] = []
@@ -61,11 +61,28 @@ class EvalBatches:
         for batch in self._batches(trainer, step):
             yield after_transfer(batch, self._task_index)
 
+    def positions(self, step: int) -> Positions:
+        return self._sampling.positions(len(self._set), self._task_index, step)
+
+    def as_one_pair(self, trainer: Trainer) -> tuple[Tensor, Tensor] | None:
+        """All kept samples as (inputs, targets), if that is what the module would be given."""
+        self._prepare(trainer)
+        if self._kept is None or _has_hook(trainer, "on_after_batch_transfer"):
+            return None
+        if not all(isinstance(batch, list | tuple) and [*map(type, batch)] == [Tensor, Tensor] for batch in self._kept):
+            return None
+        if len({(inputs.shape[1:], targets.shape[1:]) for inputs, targets in self._kept}) > 1:
+            return None
+        return torch.cat([inputs for inputs, _ in self._kept]), torch.cat([targets for _, targets in self._kept])
+
+    def release(self) -> None:
+        self._prepared, self._kept, self._kept_tensors, self._versions = False, None, [], []
+
     def _batches(self, trainer: Trainer, step: int) -> Iterator[Any]:
         if self._kept is None:
             for positions in self._split(step):
                 yield self._load(trainer, positions)
-        elif self._varies:
+        elif self.varies:
             for positions in self._split(step):
                 yield apply_to_collection(self._kept[0], Tensor, _rows, torch.from_numpy(positions))
         else:  # new containers at least, since a model may pop from a dict
@@ -78,7 +95,7 @@ class EvalBatches:
         first = self._load(trainer, chunks[0])
         leaves = list(_leaves(first))
         bytes_per_sample = sum(leaf.nbytes for leaf in leaves if isinstance(leaf, Tensor)) / len(chunks[0])
-        if self._varies:
+        if self.varies:
             if (
                 self._can_pool(trainer, leaves, len(chunks[0]))
                 and bytes_per_sample * len(self._set) <= self._budget_bytes
@@ -92,12 +109,11 @@ class EvalBatches:
     def _can_pool(self, trainer: Trainer, leaves: list[Any], count: int) -> bool:
         """Whether rows of the whole set, collated once, equal a batch collated from those samples."""
         stacked = all(isinstance(leaf, Tensor) and leaf.shape[:1] == (count,) for leaf in leaves)
-        owners = (_datamodule(trainer), trainer.lightning_module)
-        edited = any(owner is not None and is_overridden("on_before_batch_transfer", owner) for owner in owners)
+        edited = _has_hook(trainer, "on_before_batch_transfer")
         return stacked and count > 1 and self._set.collate is default_collate and not edited
 
     def _split(self, step: int) -> list[Positions]:
-        positions, size = self._sampling.positions(len(self._set), self._task_index, step), self._set.batch_size
+        positions, size = self.positions(step), self._set.batch_size
         return [positions[start : start + size] for start in range(0, len(positions), size)]
 
     def _load(self, trainer: Trainer, positions: Positions) -> Any:
@@ -112,6 +128,11 @@ class EvalBatches:
 
 def _datamodule(trainer: Trainer) -> Any:
     return getattr(trainer, "datamodule", None)
+
+
+def _has_hook(trainer: Trainer, name: str) -> bool:
+    owners = (_datamodule(trainer), trainer.lightning_module)
+    return any(owner is not None and is_overridden(name, owner) for owner in owners)
 
 
 def _transfer_hook(trainer: Trainer, name: str) -> Any:

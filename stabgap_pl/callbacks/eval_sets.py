@@ -93,6 +93,8 @@ def open_eval_sets(given: EvalSets | None, trainer: Trainer, batch_size: int | N
 
 def _from_datamodule(trainer: Trainer) -> Any:
     datamodule = getattr(trainer, "datamodule", None)
+    if datamodule is not None and hasattr(datamodule, "eval_dataloader"):
+        return datamodule.eval_dataloader()
     for hook in ("test_dataloader", "val_dataloader"):
         if datamodule is not None and is_overridden(hook, datamodule):
             try:

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,7 @@ from stabgap_pl.callbacks.publishing import Publisher
 from stabgap_pl.callbacks.record import SCORES, Record
 from stabgap_pl.callbacks.scoring import PredictFn, Scorer, describe_measure
 from stabgap_pl.callbacks.updates import Update, UpdateWatcher, has_diverged
+from stabgap_pl.callbacks.weight_average import weight_average_of
 from stabgap_pl.errors import InputError
 from stabgap_pl.limits import MAX_EVAL_SAMPLES, check_count
 from stabgap_pl.metrics.curves import Curves
@@ -51,6 +52,7 @@ class PerIterationEvalCallback(TaskAwareCallback):
         name: Prefix of the logged tags. Two of these callbacks on one Trainer need different names.
         higher_is_better: Overrides what the metric says of itself.
         percent: Whether to multiply the metric by 100. Default: for classification metrics from 0 to 1.
+        record_raw: With weight averaging, also score the weights being trained, as raw_task_1, ...
         allow_new_module: Go on with a module that shares no parameter with the last one, such as a copy.
     """
 
@@ -76,6 +78,7 @@ class PerIterationEvalCallback(TaskAwareCallback):
         name: str | None = None,
         higher_is_better: bool | None = None,
         percent: bool | None = None,
+        record_raw: bool = False,
         allow_new_module: bool = False,
     ) -> None:
         super().__init__(task_fn)
@@ -95,6 +98,7 @@ class PerIterationEvalCallback(TaskAwareCallback):
         self.seed = None if seed is None else int(seed)
         self.dirpath = dirpath
         self.batch_size = batch_size
+        self.record_raw = record_raw
         self.allow_new_module = allow_new_module
         self.measure = describe_measure(metric, name, higher_is_better, percent)
         self._scorer = Scorer(predict_fn, metric, self.measure.percent)
@@ -133,11 +137,15 @@ class PerIterationEvalCallback(TaskAwareCallback):
 
     def prepare_fit(self, trainer: Trainer, module: LightningModule) -> None:
         checks.check_strategy(trainer)
+        if self.record_raw and weight_average_of(trainer) is None:
+            raise InputError("record_raw needs weight averaging: add a WeightAverageCallback, or set ema.decay.")
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         checks.check_trainer_can_train(trainer)
         checks.check_initialised(pl_module)
-        self._check_same_module(pl_module)
+        if not self.allow_new_module:
+            checks.check_same_module(self._parameters, pl_module)
+        self._parameters = list(pl_module.parameters())
         self._open_record(trainer, pl_module)
         self._boundaries.start_fit(trainer)
         self._updates, self._first_batch = UpdateWatcher(), True
@@ -145,7 +153,7 @@ class PerIterationEvalCallback(TaskAwareCallback):
         others = callbacks_of(trainer)
         is_first = self is next(cb for cb in others if isinstance(cb, PerIterationEvalCallback))
         observer = next((cb for cb in others if isinstance(cb, RecordObserver) and cb.observes(self)), None)
-        publisher = Publisher(self.measure.name, self.record.task_names, logs_training=is_first)
+        publisher = Publisher(self.record, logs_training=is_first)
         dirpath = None if self.dirpath is None else os.fspath(self.dirpath)
         self._output.start_fit(trainer, self.record, publisher, observer, dirpath)
 
@@ -169,7 +177,7 @@ class PerIterationEvalCallback(TaskAwareCallback):
         self._updates.note_step(optimizer)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
-        update = self._updates.end_batch(trainer, outputs)
+        update = self._updates.update_of(trainer, outputs)
         if update is not None and not self.record.diverged:
             self._record_update(trainer, update)
 
@@ -180,7 +188,7 @@ class PerIterationEvalCallback(TaskAwareCallback):
         self._end_fit(trainer)  # a resume with nothing left to train skips `on_train_end`
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        self._updates.remove_hooks()
+        self._updates.end_batch()
 
     def state_dict(self) -> dict[str, Any]:
         if self._loaded is not None or self._record is None:
@@ -217,9 +225,9 @@ class PerIterationEvalCallback(TaskAwareCallback):
         with random_state.preserved(module.device):
             random_state.seed_cpu(sampling.seed % 2**32)  # a sampler or an iterable set may draw
             eval_sets = open_eval_sets(self.eval_sets, trainer, self.batch_size)
-        self._evaluator = Evaluator(eval_sets, sampling, self._scorer)
+        self._evaluator = Evaluator(eval_sets, sampling, self._scorer, self.record_raw)
         environment = checks.describe_environment(module.device, trainer.world_size)
-        record = Record(tuple(one.name for one in eval_sets), self.measure, environment)
+        record = Record(tuple(one.name for one in eval_sets), self.measure, environment, self.record_raw)
         if loaded is not None:
             checks.check_same_conditions(self._conditions(), loaded["conditions"])
             record.load_state_dict(loaded["record"])
@@ -231,17 +239,11 @@ class PerIterationEvalCallback(TaskAwareCallback):
     def _conditions(self) -> dict[str, Any]:
         """What must stay the same along a curve, or a change of it would look like a change of the model."""
         sizes = [[one.name, len(one)] for one in self._evaluator.eval_sets]
-        return asdict(self._evaluator.sampling) | asdict(self.measure) | {"eval_sets": sizes}
-
-    def _check_same_module(self, module: LightningModule) -> None:
-        parameters = list(module.parameters())
-        is_new = self._parameters and set(map(id, parameters)).isdisjoint(map(id, self._parameters))
-        if is_new and not self.allow_new_module:
-            raise InputError(
-                "This module shares no parameter with the last one that the callback followed. Call reset() to start "
-                "another task sequence, or pass allow_new_module=True if it is a copy that continues this one."
-            )
-        self._parameters = parameters
+        return (
+            asdict(self._evaluator.sampling)
+            | asdict(self.measure)
+            | {"eval_sets": sizes, "record_raw": self.record_raw}
+        )
 
     def _warn_if_unmarked(self, trainer: Trainer, module: LightningModule) -> None:
         if len(self.record.task_names) > 1 and not (
@@ -302,12 +304,11 @@ class PerIterationEvalCallback(TaskAwareCallback):
         self._score(trainer, range(min(record.task, followed) if self.seen_only else followed))
         self._output.row_added(trainer)
 
-    def _score(self, trainer: Trainer, task_indices: Iterable[int]) -> None:
+    def _score(self, trainer: Trainer, task_indices: Sequence[int]) -> None:
         record = self.record
         scores = self._evaluator.scores(trainer, task_indices, record.step)
-        failed = [
-            record.task_names[index] for index, score in scores.items() if math.isnan(score) and index < record.task
-        ]
+        arrived = range(min(record.task, len(record.task_names)))
+        failed = [record.task_names[index] for index, score in scores.items() if math.isnan(score) and index in arrived]
         if failed and record.step == 0:
             raise InputError(f"The {self.measure.name} of {failed[0]!r} is not finite before any training.")
         if not record.has_row_for_step:

@@ -65,7 +65,7 @@ class RunOutput:
         if self._writer is not None:
             row = self._record.rows[-1].tolist()
             self._writer.replace_last(row)
-            self._publisher.log_row(trainer.loggers, row, only_tasks=[task_index])
+            self._publisher.log_row(trainer.loggers, row, only_task=task_index)
 
     def task_ended(self, trainer: Trainer) -> None:
         if self._writer is not None and self._observer is not None:
@@ -94,7 +94,7 @@ class RunOutput:
         assert self.directory is not None
         # Status first: a kill in between must not leave rewound curves beside a finished status.
         write_metrics(self.directory, record.description() | {"status": "running"})
-        self._writer = CurvesWriter(self.directory, record.rows.tolist(), len(record.task_names))
+        self._writer = CurvesWriter(self.directory, record.rows.tolist(), record.score_columns)
         self.write_metrics()
 
     def _catch_up_loggers(self, trainer: Trainer) -> None:

@@ -10,7 +10,7 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import Logger, TensorBoardLogger
 
-from stabgap_pl.callbacks.record import LOSS, LR, SCORES, STEP, TRAIN_TASK
+from stabgap_pl.callbacks.record import LOSS, LR, SCORES, STEP, TRAIN_TASK, Record
 from stabgap_pl.run_files import OWN_TAG_PREFIX
 
 
@@ -30,17 +30,18 @@ def logger_identity(logger: Logger) -> str:
 class Publisher:
     """Rows go straight to `log_metrics`: `self.log` keeps one point in 50, and labels update n as step n - 1."""
 
-    def __init__(self, name: str, task_names: Sequence[str], logs_training: bool) -> None:
-        self._name = name
-        self._labels = task_labels(task_names)
+    def __init__(self, record: Record, logs_training: bool) -> None:
+        self._name = record.measure.name
+        self._labels = task_labels(record.task_names)
+        self._columns = [*self._labels, *(f"raw_{label}" for label in self._labels)][: len(record.score_columns)]
         self._logs_training = logs_training
 
-    def log_row(self, loggers: Iterable[Logger], row: Sequence[float], only_tasks: Iterable[int] | None = None) -> None:
-        """Log a row, or just the scores at the indices `only_tasks` that were added to it later."""
-        indices = range(len(self._labels)) if only_tasks is None else only_tasks
-        scores = _finite({self._labels[index]: row[SCORES + index] for index in indices})
+    def log_row(self, loggers: Iterable[Logger], row: Sequence[float], only_task: int | None = None) -> None:
+        """Log a row, or just the scores of the task at index `only_task`, which were added to it later."""
+        columns = slice(None) if only_task is None else slice(only_task, None, len(self._labels))
+        scores = _finite(dict(zip(self._columns[columns], row[SCORES:][columns], strict=True)))
         values = {f"{self._name}/{label}": score for label, score in scores.items()}
-        if self._logs_training and only_tasks is None:
+        if self._logs_training and only_task is None:
             training = {"train_task": row[TRAIN_TASK], "lr": row[LR], "loss": row[LOSS]}
             values |= {OWN_TAG_PREFIX + key: value for key, value in _finite(training).items()}
         for logger in loggers:
@@ -50,7 +51,7 @@ class Publisher:
 
     def offer_to_monitors(self, trainer: Trainer, row: Sequence[float]) -> None:
         """Let schedulers, early stopping and checkpoints monitor the latest scores."""
-        scores, task = row[SCORES:], int(row[TRAIN_TASK])
+        scores, task = row[SCORES : SCORES + len(self._labels)], int(row[TRAIN_TASK])
         values = dict(zip(self._labels, scores, strict=True)) | {"seen_tasks": fmean(scores[:task])}
         if task <= len(scores):
             values["current_task"] = scores[task - 1]

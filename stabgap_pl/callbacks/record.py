@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from stabgap_pl.metrics.curves import Curves, Measure, Values
-from stabgap_pl.run_files import LEADING_COLUMNS, Status, describe_run
+from stabgap_pl.run_files import LEADING_COLUMNS, Status, curves_from_rows, describe_run, score_columns
 
 STEP, TRAIN_TASK, LR, LOSS = range(len(LEADING_COLUMNS))
 SCORES = len(LEADING_COLUMNS)
@@ -25,7 +25,10 @@ class Record:
         lr: That of the last update, which may not have a row yet. Likewise `loss`.
     """
 
-    def __init__(self, task_names: tuple[str, ...], measure: Measure, environment: dict[str, Any]) -> None:
+    def __init__(
+        self, task_names: tuple[str, ...], measure: Measure, environment: dict[str, Any], has_raw: bool
+    ) -> None:
+        self.score_columns = score_columns(len(task_names), has_raw)
         self.task_names = task_names
         self.measure = measure
         self.environment = environment
@@ -35,7 +38,7 @@ class Record:
         self.task_ends: list[int] = []
         self.diverged = False
         self.lr = self.loss = float("nan")
-        self._table = np.empty((0, SCORES + len(task_names)))
+        self._table = np.empty((0, SCORES + len(self.score_columns)))
         self._row_count = 0
 
     @property
@@ -60,20 +63,23 @@ class Record:
             return "diverged"
         return "running" if self.task_is_open or self.task < len(self.task_names) else "finished"
 
+    @property
+    def latest_scores(self) -> list[float]:
+        scores: list[float] = self.rows[-1, SCORES : SCORES + len(self.task_names)].tolist()
+        return scores
+
     def add_row(self) -> None:
         if self._row_count == len(self._table):
             self._table = np.resize(self._table, (2 * self._row_count + 64, self._table.shape[1]))
-        self._table[self._row_count] = (self.step, self.task, self.lr, self.loss, *[np.nan] * len(self.task_names))
+        self._table[self._row_count] = (self.step, self.task, self.lr, self.loss, *[np.nan] * len(self.score_columns))
         self._row_count += 1
 
     def set_scores(self, scores: Mapping[int, float]) -> None:
-        for task_index, score in scores.items():
-            self.rows[-1, SCORES + task_index] = score
+        for column, score in scores.items():
+            self.rows[-1, SCORES + column] = score
 
     def curves(self) -> Curves:
-        rows = self.rows
-        steps = rows[:, STEP].astype(np.int64)
-        return Curves(steps, rows[:, SCORES:], tuple(self.task_ends), self.task_names, self.measure, rows[:, LR])
+        return curves_from_rows(self.rows, self.task_ends, self.task_names, self.measure)
 
     def description(self) -> dict[str, Any]:
         return describe_run(self.curves(), self.run_id, self.status) | {"environment": self.environment}

@@ -6,6 +6,7 @@ from weakref import WeakKeyDictionary
 
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
+from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from stabgap_pl.callbacks.boundaries import TaskAwareCallback, TaskBoundaries, TaskFn
@@ -42,19 +43,22 @@ class _InitialState:
 # Kept with the scheduler, not the callback: a module may hand one scheduler to several Trainers,
 # each with a new callback.
 _INITIAL_STATES: WeakKeyDictionary[LRScheduler, _InitialState] = WeakKeyDictionary()
+_INITIAL_OPTIMIZER_STATES: WeakKeyDictionary[Optimizer, dict[Tensor, Any]] = WeakKeyDictionary()
 
 
 class SchedulerResetCallback(TaskAwareCallback):
-    """Start every task with the LR schedule at its beginning. Momentum buffers and weights are left alone.
+    """Start every task with the LR schedule at its beginning.
 
     Args:
         enabled: Whether to reset; if false, one schedule runs through all tasks.
+        optimizer_state: Also return the optimizer's own state, such as momentum, to its start.
         task_fn: `task_fn(trainer, module)` changes value when a task begins.
     """
 
-    def __init__(self, *, enabled: bool = True, task_fn: TaskFn | None = None) -> None:
+    def __init__(self, *, enabled: bool = True, optimizer_state: bool = False, task_fn: TaskFn | None = None) -> None:
         super().__init__(task_fn)
         self.enabled = enabled
+        self.optimizer_state = optimizer_state
         self.reset()
 
     def reset(self) -> None:
@@ -67,6 +71,8 @@ class SchedulerResetCallback(TaskAwareCallback):
         # Schedulers are untouched here even on a resume: Lightning loads their state afterwards.
         self._boundaries.start_fit(trainer)
         self._unused = self._remember_new_schedulers(trainer)
+        for optimizer in trainer.optimizers if self.optimizer_state else ():  # most start empty; Adagrad does not
+            _INITIAL_OPTIMIZER_STATES.setdefault(optimizer, _copied(optimizer.state))
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         unused = self._remember_new_schedulers(trainer)
@@ -74,10 +80,8 @@ class SchedulerResetCallback(TaskAwareCallback):
         if not resumed:
             unused += self._unused
         joined_mid_task = resumed and not self._has_trained  # the checkpoint was made without this callback
-        if self._boundaries.task_begins(trainer, pl_module) and self.enabled and not joined_mid_task:
-            for config in trainer.lr_scheduler_configs:
-                if config.scheduler not in unused:
-                    _INITIAL_STATES[config.scheduler].restore(config.scheduler)
+        if self._boundaries.task_begins(trainer, pl_module) and not joined_mid_task:
+            self._begin_task(trainer, unused)
         self._has_trained, self._unused = True, []
 
     def state_dict(self) -> dict[str, Any]:
@@ -88,6 +92,14 @@ class SchedulerResetCallback(TaskAwareCallback):
             self._boundaries.load_state_dict(state_dict)
             self._has_trained = True
 
+    def _begin_task(self, trainer: Trainer, unused: list[LRScheduler]) -> None:
+        for config in trainer.lr_scheduler_configs if self.enabled else ():
+            if config.scheduler not in unused:
+                _INITIAL_STATES[config.scheduler].restore(config.scheduler)
+        for optimizer in trainer.optimizers if self.optimizer_state else ():
+            optimizer.state.clear()
+            optimizer.state.update(_copied(_INITIAL_OPTIMIZER_STATES.get(optimizer, {})))
+
     def _remember_new_schedulers(self, trainer: Trainer) -> list[LRScheduler]:
         new = []
         for config in trainer.lr_scheduler_configs:
@@ -97,3 +109,7 @@ class SchedulerResetCallback(TaskAwareCallback):
                 _INITIAL_STATES[config.scheduler] = _InitialState(config.scheduler)
                 new.append(config.scheduler)
         return new
+
+
+def _copied(state: dict[Tensor, Any]) -> dict[Tensor, Any]:
+    return {parameter: deepcopy(values) for parameter, values in state.items()}

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -41,31 +41,40 @@ class Scorer:
     """Scores batches with the user's metric, or as the share of correct samples."""
 
     def __init__(self, predict_fn: PredictFn | None, metric: Metric | None, percent: bool) -> None:
+        self.calls_module = predict_fn is None
         self._predict = predict_fn or _predict_from_pair
         self._metric = None if metric is None else _local_copy(metric)
         self._scale = 100 if percent else 1
 
-    def score(self, trainer: Trainer, batches: Iterable[Any], task_index: int) -> float:
+    def predictions(self, trainer: Trainer, batches: Iterable[Any], task_index: int) -> Iterator[tuple[Any, Any]]:
+        for batch in batches:
+            with trainer.precision_plugin.val_step_context():
+                pair = _as_pair(self._predict(trainer.lightning_module, batch, task_index))
+            yield pair
+
+    def score(self, pairs: Iterable[tuple[Any, Any]], device: torch.device) -> float:
         """NaN if any prediction is NaN: the argmax of NaNs would pass for a poor but steady model."""
-        module = trainer.lightning_module
-        if self._metric is not None:
-            self._metric.to(module.device).reset()
+        if self._metric is None:
+            return self._accuracy(pairs)
+        return self._scale * _metric_value(self._metric.to(device), pairs)
+
+    def _accuracy(self, pairs: Iterable[tuple[Any, Any]]) -> float:
         correct: Any = 0
         any_nan: Any = False
         total = 0
-        for batch in batches:
-            with trainer.precision_plugin.val_step_context():
-                predictions, targets = _as_pair(self._predict(module, batch, task_index))
-            if self._metric is None:
-                hits, batch_has_nan = _hits(predictions, targets)
-                correct, total, any_nan = correct + hits.sum(), total + hits.numel(), any_nan | batch_has_nan
-            elif isinstance(predictions, Tensor) and predictions.isnan().any():
-                return math.nan
-            else:
-                self._metric.update(*apply_to_collection((predictions, targets), Tensor, _at_least_float32))
-        if self._metric is not None:
-            return self._scale * _one_number(self._metric)
+        for predictions, targets in pairs:
+            hits, has_nan = _hits(predictions, targets)
+            correct, total, any_nan = correct + hits.sum(), total + hits.numel(), any_nan | has_nan
         return math.nan if any_nan else self._scale * int(correct) / total
+
+
+def _metric_value(metric: Metric, pairs: Iterable[tuple[Any, Any]]) -> float:
+    metric.reset()
+    for predictions, targets in pairs:
+        if isinstance(predictions, Tensor) and predictions.isnan().any():
+            return math.nan
+        metric.update(*apply_to_collection((predictions, targets), Tensor, _at_least_float32))
+    return _one_number(metric)
 
 
 def _predict_from_pair(module: LightningModule, batch: Any, task_index: int) -> tuple[Any, Any]:

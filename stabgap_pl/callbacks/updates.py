@@ -15,15 +15,14 @@ class Update(NamedTuple):
     loss: float | None
 
 
-class UpdateWatcher:
-    """Counts a batch as one update if any optimizer stepped in it.
+class StepWatcher:
+    """Notes whether any optimizer stepped in a batch.
 
     `global_step` cannot serve: it counts twice with two optimizers, and restarts with a new Trainer.
     """
 
     def __init__(self) -> None:
         self._lr: float | None = None
-        self._losses: list[float] = []
         self._hooks: list[RemovableHandle] = []
 
     def start_batch(self, trainer: Trainer) -> None:
@@ -35,20 +34,30 @@ class UpdateWatcher:
         if self._lr is None:  # by the batch's end the scheduler has moved on to the next update's LR
             self._lr = float(optimizer.param_groups[0]["lr"])
 
-    def end_batch(self, trainer: Trainer, outputs: Any) -> Update | None:
-        self.remove_hooks()
+    def end_batch(self) -> float | None:
+        """The LR of the batch's update, or None if it had none."""
+        while self._hooks:
+            self._hooks.pop().remove()
+        lr, self._lr = self._lr, None
+        return lr
+
+
+class UpdateWatcher(StepWatcher):
+    """Also gathers each update's loss, over accumulated batches and processes."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._losses: list[float] = []
+
+    def update_of(self, trainer: Trainer, outputs: Any) -> Update | None:
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
         if isinstance(loss, torch.Tensor) and loss.numel() == 1:
             self._losses.append(loss.item() * trainer.accumulate_grad_batches)  # Lightning has divided it
-        if self._lr is None:
+        lr = self.end_batch()
+        if lr is None:
             return None
-        update = Update(self._lr, _mean_over_processes(trainer, self._losses))
-        self._lr, self._losses = None, []
-        return update
-
-    def remove_hooks(self) -> None:
-        while self._hooks:
-            self._hooks.pop().remove()
+        losses, self._losses = self._losses, []
+        return Update(lr, _mean_over_processes(trainer, losses))
 
 
 def has_diverged(trainer: Trainer, update: Update) -> bool:

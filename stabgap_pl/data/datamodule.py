@@ -1,87 +1,173 @@
-"""Rotated MNIST as one stream of incrementally joined tasks."""
+"""A sequence of image tasks as one stream of batches."""
 
 import math
 from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
 from typing import Literal
 
+import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule, Trainer
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from stabgap_pl.data.mnist import TRAIN_SIZE, load_mnist
-from stabgap_pl.data.stream import JointStream, StreamLoader
-from stabgap_pl.data.tasks import TaskDataset, Tasks, rotation_maps
+from stabgap_pl.data.sources import Images, load_images
+from stabgap_pl.data.stream import Replay, Stream, StreamLoader
+from stabgap_pl.data.tasks import TaskDataset, Tasks, class_groups, permutation_maps, rotation_maps
 from stabgap_pl.errors import InputError
-from stabgap_pl.limits import MAX_BATCH_SAMPLES, MAX_STEPS, MAX_TASKS, check_count
-from stabgap_pl.seeding import global_seed
+from stabgap_pl.limits import MAX_BATCH_SAMPLES, MAX_IMAGE_SIZE, MAX_STEPS, MAX_TASKS, check_count
+from stabgap_pl.seeding import Purpose, global_seed
 
-_TEST_BATCH_SIZE = 1000
+Split = Literal["train", "eval", "test"]
+
+_CPU = torch.device("cpu")
+_TEST_BATCH_SIZE = 500
 
 
 class TaskStreamDataModule(LightningDataModule):
-    """Rotated MNIST, where each task trains on its own images and on those of all earlier tasks.
+    """Image tasks that arrive one after another. The defaults are the thesis's rotated MNIST.
 
     The whole stream is one epoch. The order of the batches follows from `seed_everything`.
 
     Args:
-        rotations: One task for each angle, in degrees counter-clockwise.
+        rotations: One rotated task for each angle, in degrees counter-clockwise.
         steps_per_task: Optimizer updates in each task.
         batch_size: Samples in an update for each task seen so far, over all devices.
+        task_type: Rotate the images, permute their pixels, or split the classes among the tasks.
+        num_tasks: Default: as many as there are rotations. Another number spreads the angles evenly over their range.
+        replay: What a task sees of earlier ones: all their images, a buffer of them, or none.
+        buffer_size: Images in the replay buffer.
+        grow_batch: If false, and with no replay, every batch has batch_size samples.
+        dataset: mnist, fashion_mnist, kmnist, cifar10, cifar100, or a folder with a subfolder for each class.
+        root: Where torchvision's data sets are kept.
+        image_size: The side to which a folder's images are resized.
+        holdout: Share of the training images to set aside and evaluate on, in place of the test set.
     """
 
-    image_shape = (1, 28, 28)
-    num_classes = 10
-
     def __init__(
-        self, rotations: Sequence[float] = (0, 80, 160), steps_per_task: int = 500, batch_size: int = 128
+        self,
+        rotations: Sequence[float] = (0, 80, 160),
+        steps_per_task: int = 500,
+        batch_size: int = 128,
+        task_type: Literal["rotated", "permuted", "class_split"] = "rotated",
+        num_tasks: int | None = None,
+        replay: Replay = "joint",
+        buffer_size: int = 1000,
+        grow_batch: bool = True,
+        dataset: str = "mnist",
+        root: str = "~/.cache/stabgap",
+        image_size: int = 32,
+        holdout: float = 0.0,
     ) -> None:
         super().__init__()
         check_count("The number of data.rotations", len(rotations), most=MAX_TASKS)
         if not all(map(math.isfinite, rotations)):
             raise InputError(f"data.rotations must be angles in degrees, got {list(rotations)}.")
-        check_count("data.steps_per_task", steps_per_task, most=MAX_STEPS // len(rotations))
-        check_count("data.batch_size", batch_size, most=min(TRAIN_SIZE, MAX_BATCH_SAMPLES // len(rotations)))
-        self.rotations = list(rotations)
+        self.num_tasks = len(rotations) if num_tasks is None else num_tasks
+        check_count("data.num_tasks", self.num_tasks, most=MAX_TASKS)
+        check_count("data.steps_per_task", steps_per_task, most=MAX_STEPS // self.num_tasks)
+        uses_buffer = replay == "buffer"
+        check_count("data.batch_size", batch_size, least=1 + uses_buffer, most=MAX_BATCH_SAMPLES // self.num_tasks)
+        check_count("data.buffer_size", buffer_size, least=self.num_tasks - 1 if uses_buffer else 0)
+        check_count("data.image_size", image_size, most=MAX_IMAGE_SIZE)
+        if not 0 <= holdout < 1:
+            raise InputError(f"data.holdout is a share of the training images, from 0 to below 1; got {holdout}.")
+        spread = np.linspace(rotations[0], rotations[-1], self.num_tasks).tolist()
+        self.rotations: list[float] = list(rotations) if self.num_tasks == len(rotations) else spread
         self.steps_per_task = steps_per_task
         self.batch_size = batch_size
+        self.task_type = task_type
+        self.replay = replay
+        self.buffer_size = buffer_size
+        self.grow_batch = grow_batch
+        self.dataset = dataset
+        self.root = root
+        self.image_size = image_size
+        self.holdout = holdout
 
     @property
     def planned_updates(self) -> int:
         """The length of the whole run; it tells the callbacks a finished run from one stopped early."""
-        return len(self.rotations) * self.steps_per_task
+        return self.num_tasks * self.steps_per_task
 
     @property
     def current_task(self) -> int:
         """The task of the next update, from 1."""
-        return min(self._steps_done() // self.steps_per_task + 1, len(self.rotations))
+        return min(self._steps_done() // self.steps_per_task + 1, self.num_tasks)
 
-    def check_batch_splits(self, trainer: Trainer) -> None:
-        parts = trainer.world_size * trainer.accumulate_grad_batches
+    @property
+    def image_shape(self) -> tuple[int, ...]:
+        return tuple(self._images["train"].pixels.shape[1:])
+
+    @property
+    def num_classes(self) -> int:
+        return int(self._images["test"].labels.max()) + 1
+
+    def describe_tasks(self) -> list[str]:
+        if self.task_type == "rotated":
+            return [f"rotated {degrees:g}" for degrees in self.rotations]
+        if self.task_type == "permuted":
+            return ["original", *["permuted"] * (self.num_tasks - 1)]
+        return [f"classes {group[0]}-{group[-1]}" for group in self._class_groups()]
+
+    def check_batches(self, trainer: Trainer | None) -> None:
+        labels = self._images["train"].labels
+        smallest = len(labels)
+        if self.task_type == "class_split":
+            smallest = min(int(torch.isin(labels, torch.tensor(group)).sum()) for group in self._class_groups())
+        if self.batch_size > smallest:
+            raise InputError(f"data.batch_size is {self.batch_size}, but a task has only {smallest} training images.")
+        parts = trainer.world_size * trainer.accumulate_grad_batches if trainer else 1
         if self.batch_size % parts:
             raise InputError(
                 f"data.batch_size ({self.batch_size}) must be a multiple of {parts}: "
                 "each batch is split over the devices and trainer.accumulate_grad_batches."
             )
 
+    def tasks(self, split: Split, device: torch.device = _CPU) -> Tasks:
+        images = Images(*(tensor.to(device) for tensor in self._images[split]))
+        _, height, width = self.image_shape
+        if self.task_type == "permuted":
+            return Tasks(images, permutation_maps(self.num_tasks, height * width))
+        if self.task_type == "class_split":
+            return Tasks(images, rotation_maps([0] * self.num_tasks, height, width), self._class_groups())
+        return Tasks(images, rotation_maps(self.rotations, height, width))
+
+    def stream(self, tasks: Tasks, seed: int) -> Stream:
+        return Stream(tasks, self.steps_per_task, self.batch_size, seed, self.replay, self.buffer_size, self.grow_batch)
+
     def train_dataloader(self) -> StreamLoader:
         trainer = self.trainer
-        device = trainer.strategy.root_device if trainer else torch.device("cpu")
-        stream = JointStream(self._tasks("train", device), self.steps_per_task, self.batch_size, global_seed())
+        self.check_batches(trainer)
+        stream = self.stream(self.tasks("train", trainer.strategy.root_device if trainer else _CPU), global_seed())
         if trainer is None:
             return StreamLoader(stream, self._steps_done)
-        self.check_batch_splits(trainer)
         return StreamLoader(
             stream, self._steps_done, trainer.global_rank, trainer.world_size, trainer.accumulate_grad_batches
         )
 
+    def eval_dataloader(self) -> list[DataLoader[tuple[Tensor, Tensor]]]:
+        """What the curves are measured on: the held-out images if there are any, else the test set."""
+        return self._loaders("eval")
+
     def test_dataloader(self) -> list[DataLoader[tuple[Tensor, Tensor]]]:
-        tasks = self._tasks("test", torch.device("cpu"))
+        return self._loaders("test")
+
+    @cached_property
+    def _images(self) -> dict[Split, Images]:
+        loaded = load_images(self.dataset, Path(self.root).expanduser().absolute(), self.image_size, Path.cwd())
+        train, test = loaded["train"], loaded["test"]
+        train, evaluated = train.split_off(self.holdout, Purpose.HOLDOUT) if self.holdout else (train, test)
+        return {"train": train, "eval": evaluated, "test": test}
+
+    def _loaders(self, split: Split) -> list[DataLoader[tuple[Tensor, Tensor]]]:
+        tasks = self.tasks(split)
         return [DataLoader(TaskDataset(tasks, index), _TEST_BATCH_SIZE) for index in range(len(tasks))]
 
-    def _tasks(self, split: Literal["train", "test"], device: torch.device) -> Tasks:
-        images, labels = load_mnist(split)
-        return Tasks(images.to(device), labels.to(device), rotation_maps(self.rotations, *images.shape[2:]))
+    def _class_groups(self) -> list[list[int]]:
+        check_count("With class_split, data.num_tasks", self.num_tasks, most=self.num_classes)
+        return class_groups(self.num_classes, self.num_tasks)
 
     def _steps_done(self) -> int:
         return self.trainer.global_step if self.trainer else 0

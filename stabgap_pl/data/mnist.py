@@ -8,8 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-TRAIN_SIZE = 60_000
-
 
 @cache
 def load_mnist(split: Literal["train", "test"]) -> tuple[Tensor, Tensor]:

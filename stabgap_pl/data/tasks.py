@@ -1,12 +1,16 @@
-"""Tasks that show the same images with their pixels moved."""
+"""Tasks as views of one set of images: which of them a task has, and where their pixels go."""
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.utils.data import Dataset
 from torchvision.transforms.functional import rotate
+
+from stabgap_pl.data.sources import Images
+from stabgap_pl.seeding import Purpose, generator
 
 
 def rotation_maps(rotations: Sequence[float], height: int, width: int) -> Tensor:
@@ -21,27 +25,51 @@ def rotation_maps(rotations: Sequence[float], height: int, width: int) -> Tensor
     return torch.stack([rotate(numbers, float(degrees)).flatten() for degrees in rotations]).long()
 
 
-class Tasks:
-    """One set of uint8 images under several pixel maps. Memory does not grow with the number of tasks."""
+def permutation_maps(count: int, pixels: int) -> Tensor:
+    """The first task keeps the pixels in place. The others are the same for every seed, as rotations are."""
+    orders = [generator(0, Purpose.PIXEL_ORDER, task).permutation(pixels) for task in range(1, count)]
+    return torch.from_numpy(np.stack([np.arange(pixels), *orders])) + 1
 
-    def __init__(self, images: Tensor, labels: Tensor, pixel_maps: Tensor) -> None:
-        self.image_shape = images.shape[1:]
-        self.labels = labels
-        self._pixels = functional.pad(images.flatten(2), (1, 0))
-        self._pixel_maps = pixel_maps.to(images.device)
+
+def class_groups(num_classes: int, count: int) -> list[list[int]]:
+    """
+    >>> class_groups(10, 3)
+    [[0, 1, 2, 3], [4, 5, 6], [7, 8, 9]]
+    """
+    return [group.tolist() for group in np.array_split(np.arange(num_classes), count)]
+
+
+class Tasks:
+    """Images under a pixel map for each task. Memory does not grow with the number of tasks.
+
+    Args:
+        classes: The classes of each task; None if every task has all images.
+    """
+
+    def __init__(self, images: Images, pixel_maps: Tensor, classes: list[list[int]] | None = None) -> None:
+        self.image_shape = images.pixels.shape[1:]
+        self.device = images.pixels.device
+        self._pixels, self._labels = functional.pad(images.pixels.flatten(2), (1, 0)), images.labels
+        self._pixel_maps = pixel_maps.to(self.device)
+        self._members: Tensor | None = None
+        self.sizes = [len(images.labels)] * len(pixel_maps)
+        if classes is not None:
+            members = [torch.isin(images.labels, images.labels.new_tensor(own)).nonzero()[:, 0] for own in classes]
+            self._members, self.sizes = torch.cat(members), [len(one) for one in members]
+        #: Samples are numbered through all tasks in turn; task k's begin at starts[k - 1].
+        self.starts: list[int] = np.cumsum([0, *self.sizes]).tolist()
+        self._ends = torch.tensor(self.starts[1:], device=self.device)
 
     def __len__(self) -> int:
-        return len(self._pixel_maps)
+        return len(self.sizes)
 
-    @property
-    def samples_per_task(self) -> int:
-        return len(self.labels)
-
-    def take(self, task_indices: Tensor, samples: Tensor) -> tuple[Tensor, Tensor]:
-        """Image `samples[i]` as task `task_indices[i]` shows it, scaled to 0..1, and its label."""
+    def take(self, samples: Tensor) -> tuple[Tensor, Tensor]:
+        """The numbered samples as their tasks show them, scaled to 0..1, and their labels."""
+        task_indices = torch.bucketize(samples, self._ends, right=True)
+        rows = samples % len(self._labels) if self._members is None else self._members[samples]
         maps = self._pixel_maps.index_select(0, task_indices).unsqueeze(1).expand(-1, self.image_shape[0], -1)
-        pixels = self._pixels.index_select(0, samples).gather(2, maps)
-        return pixels.view(-1, *self.image_shape).float().div_(255), self.labels[samples]
+        pixels = self._pixels.index_select(0, rows).gather(2, maps)
+        return pixels.view(-1, *self.image_shape).float().div_(255), self._labels[rows]
 
 
 class TaskDataset(Dataset[tuple[Tensor, Tensor]]):
@@ -49,14 +77,13 @@ class TaskDataset(Dataset[tuple[Tensor, Tensor]]):
 
     def __init__(self, tasks: Tasks, task_index: int) -> None:
         self._tasks = tasks
-        self._task_index = task_index
+        self._samples = range(tasks.starts[task_index], tasks.starts[task_index + 1])
 
     def __len__(self) -> int:
-        return self._tasks.samples_per_task
+        return len(self._samples)
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
-        return self.__getitems__([range(len(self))[index]])[0]
+        return self.__getitems__([index])[0]
 
     def __getitems__(self, indices: list[int]) -> list[tuple[Tensor, Tensor]]:
-        samples = torch.tensor(indices)
-        return list(zip(*self._tasks.take(torch.full_like(samples, self._task_index), samples), strict=True))
+        return list(zip(*self._tasks.take(torch.tensor([self._samples[i] for i in indices])), strict=True))

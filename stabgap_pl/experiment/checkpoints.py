@@ -20,7 +20,7 @@ _KEY = "stabgap"
 
 # The keys, or key prefixes, that decide a run's curves.
 RESULT_KEYS = (
-    *("seed_everything", "model.", "data.", "eval.", "scheduler_reset."),
+    *("seed_everything", "model.", "data.", "eval.", "scheduler_reset.", "ema."),
     *("trainer.precision", "trainer.accumulate_grad_batches", "trainer.gradient_clip_", "trainer.sync_batchnorm"),
 )
 
@@ -53,6 +53,7 @@ class SavedRun:
 
     def refuse_changes(self, config: dict[str, Any], keys: tuple[str, ...]) -> None:
         saved, now = flatten(self.config), flatten(config)
+        saved["data.root"] = now["data.root"]  # the same data may lie elsewhere on this machine
         changed = [key for key in saved | now if key.startswith(keys) and saved.get(key) != now.get(key)]
         if changed:
             key = changed[0]

@@ -2,12 +2,14 @@
 
 import json
 import logging
+import math
 from argparse import ArgumentParser
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
+import torch
 import yaml
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import ProgressBar
@@ -15,6 +17,7 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from stabgap_pl.callbacks.evaluation import PerIterationEvalCallback
 from stabgap_pl.callbacks.gap_metrics import GapMetricsCallback
+from stabgap_pl.callbacks.weight_average import WeightAverageCallback
 from stabgap_pl.config_files import flatten, read_config
 from stabgap_pl.data.datamodule import TaskStreamDataModule
 from stabgap_pl.errors import InputError
@@ -42,11 +45,13 @@ class Experiment(LightningCLI):
     model: Classifier
     datamodule: TaskStreamDataModule
 
-    def __init__(self, command: Literal["fit", "test"], args: list[str]) -> None:
+    def __init__(self, command: Literal["fit", "test"], args: list[str], base: dict[str, Any] | None = None) -> None:
+        """`args` are command-line arguments; `base` is a config that comes before them."""
         for name in ("lightning.pytorch", "lightning.fabric"):  # device lists and advertisements
             logging.getLogger(name).setLevel(logging.WARNING)
         self.command = command
-        self._given_keys, self.saved_run = _look_ahead(args)
+        self._given_keys, self.saved_run = _look_ahead(args, base or {})
+        args = [f"--config={json.dumps(base)}", *args] if base else args
         super().__init__(
             Classifier,
             TaskStreamDataModule,
@@ -75,6 +80,11 @@ class Experiment(LightningCLI):
         return callback
 
     @property
+    def average(self) -> WeightAverageCallback:
+        callback: WeightAverageCallback = self.config_init["ema"]
+        return callback
+
+    @property
     def last_checkpoint(self) -> LastCheckpoint:
         callback: LastCheckpoint = self.config_init["checkpoint"]
         return callback
@@ -87,6 +97,8 @@ class Experiment(LightningCLI):
         parser.add_argument(
             "--seed_everything", type=int, default=0, help="Fixes the initialisation, batches and evaluation samples."
         )
+
+        parser.add_argument("--threads", type=int | None, help="CPU threads; rounding depends on it. Default: torch's.")
 
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         # In this order so that --help opens with the experiment's keys, not with the Trainer's forty.
@@ -106,13 +118,24 @@ class Experiment(LightningCLI):
         self.settings: dict[str, Any] = yaml.safe_load(parser.dump(self.config, skip_none=False))
         del self.settings["ckpt_path"]
 
+    def before_instantiate_classes(self) -> None:
+        if self.config.threads is not None:
+            check_count("threads", self.config.threads, most=4096)
+            torch.set_num_threads(self.config.threads)
+
     def instantiate_classes(self) -> None:
         with blaming("Invalid config"):
+            self._fill_in_data_sizes()
             super().instantiate_classes()
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         if self.command == "test":
-            quiet = {"logger": False, "callbacks": [], "enable_checkpointing": False, "enable_progress_bar": False}
+            quiet = {
+                "logger": False,
+                "callbacks": [self.average],
+                "enable_checkpointing": False,
+                "enable_progress_bar": False,
+            }
             return super().instantiate_trainer(**quiet, devices=self._first_device(), num_nodes=1, strategy="auto")
         given, planned = self.config_init["trainer"], self.datamodule.planned_updates
         return super().instantiate_trainer(
@@ -123,6 +146,19 @@ class Experiment(LightningCLI):
             max_steps=planned if given["max_steps"] == -1 else min(given["max_steps"], planned),
         )
 
+    def _fill_in_data_sizes(self) -> None:
+        """Any network's `input_size`, `input_shape` and `num_classes` follow from the data, if left null."""
+        data = TaskStreamDataModule(**self.settings["data"])
+        sizes = {
+            "input_shape": data.image_shape,
+            "input_size": math.prod(data.image_shape),
+            "num_classes": data.num_classes,
+        }
+        init_args = self.config.model.network.get("init_args", {})
+        for name, size in sizes.items():
+            if name in init_args and init_args[name] is None:
+                init_args[name] = size
+
     def _first_device(self) -> Any:
         devices = self.settings["trainer"]["devices"]
         return devices[:1] if isinstance(devices, list) else 1
@@ -131,6 +167,7 @@ class Experiment(LightningCLI):
         given = self.config_init["trainer"]
         extra = given["callbacks"] or []
         callbacks = [self.evaluation, self.gaps, self.config_init["scheduler_reset"], ExactResume(self.settings)]
+        callbacks += [] if self.average.decay is None else [self.average]
         callbacks += extra if isinstance(extra, list) else [extra]
         if given["enable_checkpointing"] is not False:
             callbacks.append(self.last_checkpoint)
@@ -150,13 +187,13 @@ def blaming(subject: str) -> Iterator[None]:
         raise InputError(f"{subject}: {' '.join(str(error).split())[:400] or type(error).__name__}") from error
 
 
-def _look_ahead(args: list[str]) -> tuple[set[str], SavedRun | None]:
+def _look_ahead(args: list[str], base: dict[str, Any]) -> tuple[set[str], SavedRun | None]:
     """The keys that the user sets, and the checkpoint: both decide the parser's defaults."""
     parser = ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("-c", "--config", action="append", nargs="?", default=[])
     parser.add_argument("--ckpt_path", nargs="?")
     known, others = parser.parse_known_args(args)
-    from_files: dict[str, Any] = {}
+    from_files = flatten(base, depth=3)
     for path in filter(None, known.config):
         from_files |= flatten(read_config(Path(path).expanduser()), depth=3)
     keys = {*from_files, *(arg[2:].partition("=")[0] for arg in others if arg.startswith("--"))}

@@ -9,6 +9,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+import torch
 import yaml
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities import rank_zero_only
@@ -98,6 +99,9 @@ def _present(experiment: Experiment, folder: Path) -> None:
     summary = experiment.gaps.summary
     _log_hyperparameters(experiment, summary)
     save_run_figure(experiment.evaluation.curves, summary["gaps"], folder / "curves.png")
+    if experiment.average.decay is not None and summary["status"] != "diverged":
+        with experiment.average.applied(experiment.model):
+            torch.save(experiment.model.network.state_dict(), folder / "averaged_network.pt")
     print(f"\n{summary_text(summary, _MOST_GAPS_PRINTED)}")
     if summary["status"] == "running":
         print(_how_to_resume(folder))

@@ -9,6 +9,7 @@ from lightning.pytorch.cli import LightningArgumentParser
 from stabgap_pl.callbacks.evaluation import PerIterationEvalCallback
 from stabgap_pl.callbacks.gap_metrics import GapMetricsCallback
 from stabgap_pl.callbacks.scheduler_reset import SchedulerResetCallback
+from stabgap_pl.callbacks.weight_average import WeightAverageCallback
 from stabgap_pl.errors import InputError
 from stabgap_pl.experiment.checkpoints import LastCheckpoint
 from stabgap_pl.module import THESIS_LR
@@ -21,6 +22,7 @@ CALLBACK_SECTIONS = {
     "eval": PerIterationEvalCallback,
     "gap": GapMetricsCallback,
     "scheduler_reset": SchedulerResetCallback,
+    "ema": WeightAverageCallback,
     "checkpoint": LastCheckpoint,
 }
 _NOISE = re.compile(
@@ -68,6 +70,7 @@ def add_experiment_arguments(parser: LightningArgumentParser, names_optimizer: b
     init_args = {} if names_optimizer else {"lr": THESIS_LR}
     parser.set_defaults(
         {
+            "ema.decay": None,
             "model.network": {"class_path": "stabgap_pl.MLP"},
             "model.optimizer": {"class_path": "torch.optim.SGD", "init_args": init_args},
         }

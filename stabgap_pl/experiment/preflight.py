@@ -4,12 +4,11 @@ import torch
 from lightning.pytorch.utilities import rank_zero_warn
 from torch.optim.lr_scheduler import OneCycleLR, ReduceLROnPlateau
 
-from stabgap_pl.callbacks.checks import check_strategy
 from stabgap_pl.errors import InputError
 from stabgap_pl.experiment.checkpoints import RESULT_KEYS
 from stabgap_pl.experiment.cli import Experiment, blaming
 from stabgap_pl.metrics.curves import default_task_names
-from stabgap_pl.module import TRAIN_LOSS
+from stabgap_pl.module import TRAIN_LOSS, Classifier
 
 # Trainer settings that mean nothing for one stream of steps, with the values that say so.
 _EPOCH_SETTINGS = {
@@ -28,11 +27,11 @@ def check_fit(experiment: Experiment) -> None:
                 f"trainer.{key} does not apply: a run's length is data.steps_per_task for each task. "
                 "trainer.max_steps and trainer.max_time stop it early, to be resumed."
             )
-    check_strategy(experiment.trainer)
-    experiment.datamodule.check_batch_splits(experiment.trainer)
+    experiment.datamodule.check_batches(experiment.trainer)
+    experiment.evaluation.prepare_fit(experiment.trainer, experiment.model)
     _check_resume(experiment)
     check_network(experiment)
-    _check_schedule(experiment)
+    check_schedule(experiment, experiment.model)
 
 
 def check_network(experiment: Experiment) -> None:
@@ -57,8 +56,8 @@ def _check_resume(experiment: Experiment) -> None:
         raise InputError(f"trainer.max_steps is {limit}, and {done} steps are done. Set it to -1 to finish the run.")
 
 
-def _check_schedule(experiment: Experiment) -> None:
-    model, data = experiment.model, experiment.datamodule
+def check_schedule(experiment: Experiment, model: Classifier) -> None:
+    data = experiment.datamodule
     with blaming("model.optimizer"):
         optimizer = model.make_optimizer(model.parameters())
         momentum = optimizer.param_groups[0].get("momentum")
@@ -79,7 +78,7 @@ def _check_schedule(experiment: Experiment) -> None:
 
 
 def _check_monitor(experiment: Experiment, mode: str) -> None:
-    tasks = default_task_names(1 if experiment.evaluation.seen_only else len(experiment.datamodule.rotations))
+    tasks = default_task_names(1 if experiment.evaluation.seen_only else experiment.datamodule.num_tasks)
     modes = {TRAIN_LOSS: "min"} | {f"accuracy/{name}": "max" for name in ("current_task", "seen_tasks", *tasks)}
     monitor = experiment.model.monitor
     if monitor not in modes and not experiment.settings["trainer"]["callbacks"]:  # those may log more

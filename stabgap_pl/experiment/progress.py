@@ -9,7 +9,6 @@ from lightning.pytorch.callbacks import ProgressBar
 from tqdm import tqdm
 
 from stabgap_pl.callbacks.evaluation import PerIterationEvalCallback
-from stabgap_pl.callbacks.record import SCORES
 
 _MOST_ACCURACIES = 4
 _SECONDS_BETWEEN_LINES_IN_A_LOG = 10
@@ -58,7 +57,7 @@ class RunProgressBar(ProgressBar):
 
     def _status(self) -> str:
         record = self._evaluation.record
-        scores = record.rows[-1, SCORES:].tolist()
+        scores = record.latest_scores
         cells = ["   -" if math.isnan(score) else f"{score:4.1f}" for score in scores]
         if len(cells) > _MOST_ACCURACIES:  # the first task and the latest ones
             last = max(record.task, _MOST_ACCURACIES)

@@ -14,7 +14,7 @@ def score_checkpoint(args: list[str]) -> int:
     saved, data = experiment.saved_run, experiment.datamodule
     if saved is None:
         raise InputError("stabgap test needs --ckpt_path, such as lightning_logs/version_0/checkpoints/last.ckpt.")
-    saved.refuse_changes(experiment.settings, ("model.network",))
+    saved.refuse_changes(experiment.settings, ("model.network", "ema.", "data.dataset", "data.image_size"))
     check_network(experiment)
     with warnings.catch_warnings():
         # The data is in memory, and the training callbacks are left out on purpose.
@@ -25,9 +25,10 @@ def score_checkpoint(args: list[str]) -> int:
         )
     accuracies = [results[index][f"test_accuracy/task_{index + 1}"] for index in range(len(results))]
     rows = [
-        [f"task_{task}", f"{degrees:g}", f"{accuracy:.2f}"]
-        for task, (degrees, accuracy) in enumerate(zip(data.rotations, accuracies, strict=True), 1)
+        [f"task_{task}", description, f"{accuracy:.2f}"]
+        for task, (description, accuracy) in enumerate(zip(data.describe_tasks(), accuracies, strict=True), 1)
     ]
-    print(f"After {saved.step} steps, on each task's whole test set:\n")
-    print(text_table(["task", "rotation", "accuracy"], [*rows, ["mean", "", f"{fmean(accuracies):.2f}"]]))
+    weights = "weights" if experiment.average.decay is None else "averaged weights"
+    print(f"The {weights} after {saved.step} steps, on each task's whole test set:\n")
+    print(text_table(["task", "images", "accuracy"], [*rows, ["mean", "", f"{fmean(accuracies):.2f}"]]))
     return 0

@@ -47,6 +47,12 @@ class Curves:
     task_names: tuple[str, ...]
     measure: Measure = Measure()
     lr: Values | None = None
+    raw_scores: Values | None = None
+
+    @property
+    def raw(self) -> "Curves | None":
+        """The curves of the weights being trained, where `scores` are those of their average."""
+        return None if self.raw_scores is None else replace(self, scores=self.raw_scores, raw_scores=None)
 
     @property
     def switches(self) -> tuple[int, ...]:

@@ -8,7 +8,7 @@ from stabgap_pl.metrics.curves import Curves, Steps, Values, mean_over_steps
 
 RECOVERY_PERCENTS = (100, 99, 98, 97)
 # Above float32's rounding (event files, torchmetrics), below the least real difference on 30,000 samples.
-_EQUAL_WITHIN = 3e-7
+EQUAL_WITHIN = 3e-7
 
 
 def measure_gap(steps: Steps, values: Values, window: int | None = None, sign: int = 1) -> dict[str, Any]:
@@ -55,7 +55,7 @@ def recovery_time(elapsed: Steps, values: Values, worst: int, percent: int) -> i
     >>> recovery_time(np.array([0, 5, 10]), np.array([50.0, 40.0, 49.0]), worst=1, percent=98)
     10
     """
-    level = values[0] - abs(values[0]) * (1 - percent / 100 + _EQUAL_WITHIN)
+    level = values[0] - abs(values[0]) * (1 - percent / 100 + EQUAL_WITHIN)
     recovered = values[worst:] >= level
     if recovered[0]:
         return 0

@@ -1,6 +1,6 @@
 """Whole-run measures of stability, as they stand at the end of the last task that ended.
 
-All but `anytime_accuracy` are from De Lange, van de Ven and Tuytelaars, "Continual evaluation for
+All but `anytime_accuracy` and `steps_to_reach` are from De Lange, van de Ven and Tuytelaars, "Continual evaluation for
 lifelong learning: Identifying the stability gap", ICLR 2023.
 """
 
@@ -9,6 +9,7 @@ from statistics import fmean
 import numpy as np
 
 from stabgap_pl.metrics.curves import Curves, Values, mean_over_steps
+from stabgap_pl.metrics.gaps import EQUAL_WITHIN
 
 
 def min_acc(curves: Curves) -> float | None:
@@ -70,3 +71,11 @@ def anytime_accuracy(curves: Curves) -> float:
         means = [mean_over_steps(*curves.between(task, start, end), start) for task in curves.seen_during(train_task)]
         total += (end - start) * fmean(means)
     return total / curves.task_ends[-1]
+
+
+def steps_to_reach(curves: Curves, task: int, level: float) -> int | None:
+    """Steps from a task's arrival until its score first reaches `level`; None if not within its own training."""
+    start = curves.start_of(task)
+    steps, values = curves.between(task, start, curves.task_ends[task - 1])
+    reached = steps[values >= level * (1 - EQUAL_WITHIN)]
+    return int(reached[0]) - start if len(reached) else None

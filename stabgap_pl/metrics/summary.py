@@ -24,6 +24,7 @@ RUN_METRICS = (
     "wp10",
     "wp100",
     "anytime_accuracy",
+    "mean_steps_to_90",
 )
 
 
@@ -40,6 +41,9 @@ def summarize(
     """Every metric of the tasks that ended. A run that is not `finished` gets None for those of a whole run."""
     final_accuracy = [final_scores(curves, train_task) for train_task in range(1, len(curves.task_ends) + 1)]
     gaps = all_gaps(curves, window)
+    is_share = curves.measure.percent and curves.measure.higher_is_better
+    seen = curves.seen_during(len(curves.task_ends))
+    steps_to_90 = [stability.steps_to_reach(curves, task, 90) if is_share else None for task in seen]
     run_metrics: dict[str, float | None] = dict.fromkeys(RUN_METRICS)
     if finished:
         smoothed = curves.smoothed(smoothing)
@@ -52,13 +56,15 @@ def summarize(
             "wp10": stability.windowed_plasticity(curves, 10),
             "wp100": stability.windowed_plasticity(curves, 100),
             "anytime_accuracy": stability.anytime_accuracy(curves),
+            "mean_steps_to_90": _mean_if_all(steps_to_90[1:]),
         }
     return {
         "window": window,
         "smoothing": smoothing,
         "tasks_trained": len(curves.task_ends),
-        "tasks_followed": len(curves.seen_during(len(curves.task_ends))),
+        "tasks_followed": len(seen),
         **run_metrics,
+        "steps_to_90": steps_to_90,
         "final_accuracy": final_accuracy,
         "gaps": gaps,
     }
@@ -84,6 +90,11 @@ def final_scores(curves: Curves, train_task: int) -> list[float | None]:
     """Each followed task's score when `train_task` ended; None for tasks yet to arrive."""
     end = curves.task_ends[train_task - 1]
     return [curves.at(task, end) if task <= train_task else None for task in range(1, len(curves.task_names) + 1)]
+
+
+def _mean_if_all(values: list[int | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return fmean(known) if known and len(known) == len(values) else None
 
 
 def _headline(curves: Curves, gaps: list[dict[str, Any]]) -> dict[str, float | None]:

@@ -18,6 +18,7 @@ Gap = dict[str, Any]
 _OKABE_ITO = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")  # colour-blind safe
 _MOST_CLOSE_UPS = 3
 _MOST_LABELS = 3
+_RAW_LINE: dict[str, Any] = {"linewidth": 0.5, "alpha": 0.45}
 _STYLE: dict[Any, Any] = {
     "font.size": 9,
     "axes.titlesize": 9,
@@ -60,6 +61,8 @@ def draw_curves(ax: Axes, curves: Curves, gaps: list[Gap]) -> None:
     last_step = int(curves.steps[-1])
     for task in range(1, len(curves.task_names) + 1):
         arrival = curves.start_of(task) if task <= len(curves.task_ends) + 1 else last_step
+        if curves.raw is not None:
+            ax.plot(*curves.raw.between(task, arrival, last_step), color=_colour(curves, task), **_RAW_LINE)
         ax.plot(*curves.between(task, 0, arrival), color=_colour(curves, task), alpha=0.3)
         ax.plot(*curves.between(task, arrival, last_step), color=_colour(curves, task))
     ax.scatter(
@@ -83,6 +86,8 @@ def draw_close_up(ax: Axes, curves: Curves, gaps: list[Gap]) -> None:
     last = min(switch + reach, curves.task_ends[train_task - 1])
     first = max(switch - (last - switch) // 6, curves.start_of(train_task - 1))
     for gap in gaps:
+        if curves.raw is not None:
+            ax.plot(*curves.raw.between(gap["task"], first, last), color=_colour(curves, gap["task"]), **_RAW_LINE)
         ax.plot(*curves.between(gap["task"], first, last), color=_colour(curves, gap["task"]))
     for gap in labelled:
         colour, worst_step = _colour(curves, gap["task"]), switch + gap["time_to_min"]
@@ -130,10 +135,13 @@ def _add_legend(figure: Figure, curves: Curves) -> None:
     tasks = np.linspace(1, count, min(count, len(_OKABE_ITO))).round().astype(int).tolist()
     handles = [Line2D([], [], color=_colour(curves, task)) for task in tasks]
     labels = [_name(curves, task) for task in tasks]
+    if curves.raw is not None:
+        handles.append(Line2D([], [], color="0.2", **_RAW_LINE))
+        labels.append("raw weights")
     if curves.switches:
         handles.append(Line2D([], [], color="0.5", linestyle="--", linewidth=0.7))
         labels.append("task switch")
-    figure.legend(handles, labels, loc="outside lower center", ncols=4, frameon=False)
+    figure.legend(handles, labels, loc="outside lower center", ncols=5 if len(labels) == 5 else 4, frameon=False)
 
 
 def _colour(curves: Curves, task: int) -> Any:

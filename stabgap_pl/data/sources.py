@@ -1,0 +1,109 @@
+"""Labelled images from the shipped MNIST, torchvision's data sets or a folder."""
+
+import re
+from functools import lru_cache
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torchvision import datasets
+from torchvision.transforms.functional import pil_to_tensor
+
+from stabgap_pl.data.mnist import load_mnist
+from stabgap_pl.errors import InputError
+from stabgap_pl.limits import MAX_DATASET_BYTES, check_count
+from stabgap_pl.seeding import Purpose, generator
+
+_TORCHVISION = {
+    "fashionmnist": (datasets.FashionMNIST, "the four unpacked IDX files in {root}/FashionMNIST/raw"),
+    "kmnist": (datasets.KMNIST, "the four unpacked IDX files in {root}/KMNIST/raw"),
+    "cifar10": (datasets.CIFAR10, "cifar-10-python.tar.gz in {root}"),
+    "cifar100": (datasets.CIFAR100, "cifar-100-python.tar.gz in {root}"),
+}
+_TEST_SHARE_OF_UNSPLIT_FOLDER = 0.2
+
+
+class Images(NamedTuple):
+    """uint8 pixels of shape (N, channels, height, width), and labels from 0."""
+
+    pixels: Tensor
+    labels: Tensor
+
+    def split_off(self, share: float, purpose: Purpose) -> tuple["Images", "Images"]:
+        """The rest, and `share` of each class. The choice is the same for every seed, as a test set's is."""
+        chosen = np.zeros(len(self.labels), bool)
+        for label in self.labels.unique().tolist():
+            members = generator(0, purpose, label).permutation(np.flatnonzero(self.labels == label))
+            chosen[members[: max(1, round(share * len(members)))]] = True
+        return Images(self.pixels[~chosen], self.labels[~chosen]), Images(self.pixels[chosen], self.labels[chosen])
+
+
+Splits = dict[Literal["train", "test"], Images]
+
+
+@lru_cache(maxsize=2)  # a sweep's worker loads its data once
+def load_images(dataset: str, root: Path, image_size: int, working_folder: Path) -> Splits:
+    name = re.sub(r"[-_ ]", "", dataset.lower())
+    if name == "mnist":
+        return {"train": Images(*load_mnist("train")), "test": Images(*load_mnist("test"))}
+    if name in _TORCHVISION:
+        return {"train": _from_torchvision(name, root, train=True), "test": _from_torchvision(name, root, train=False)}
+    folder = working_folder / Path(dataset).expanduser()
+    if not folder.is_dir():
+        raise InputError(f"data.dataset is {dataset!r}: neither a folder nor one of mnist, {', '.join(_TORCHVISION)}.")
+    return _from_folder(folder, image_size)
+
+
+def _from_torchvision(name: str, root: Path, train: bool) -> Images:
+    kind, files = _TORCHVISION[name]
+    try:
+        data = kind(str(root), train=train, download=True)
+    except (RuntimeError, OSError) as error:
+        raise InputError(f"Could not download or read {kind.__name__}. Put {files.format(root=root)}.") from error
+    pixels = torch.as_tensor(data.data)
+    pixels = pixels.unsqueeze(1) if pixels.ndim == 3 else pixels.permute(0, 3, 1, 2).contiguous()
+    return Images(pixels, torch.as_tensor(data.targets).long())
+
+
+def _from_folder(folder: Path, size: int) -> Splits:
+    parts = {path.name.lower(): path for path in folder.iterdir() if path.is_dir()}
+    if "train" not in parts:
+        train, test = _read_classes(folder, size)[0].split_off(_TEST_SHARE_OF_UNSPLIT_FOLDER, Purpose.TEST_SPLIT)
+        return {"train": train, "test": test}
+    test_folder = parts.get("test") or parts.get("val")
+    if test_folder is None:
+        raise InputError(f"{folder} has a train folder, but no test or val folder.")
+    (train, train_classes), (test, test_classes) = _read_classes(parts["train"], size), _read_classes(test_folder, size)
+    if train_classes != test_classes:  # the labels would silently mean other classes
+        raise InputError(f"In {folder}, only one split has the class {min({*train_classes} ^ {*test_classes})!r}.")
+    return {"train": train, "test": test}
+
+
+class _VisibleImages(datasets.ImageFolder):  # type: ignore[misc]
+    """Leaves out what editors and file managers add, such as .ipynb_checkpoints and ._photo.jpg."""
+
+    def find_classes(self, directory: str) -> tuple[list[str], dict[str, int]]:
+        classes = [name for name in super().find_classes(directory)[0] if not name.startswith((".", "__"))]
+        return classes, {name: label for label, name in enumerate(classes)}
+
+
+def _is_image(path: str) -> bool:
+    return datasets.folder.is_image_file(path) and not Path(path).name.startswith(".")
+
+
+def _read_classes(folder: Path, size: int) -> tuple[Images, list[str]]:
+    try:
+        found = _VisibleImages(folder, is_valid_file=_is_image)
+    except (FileNotFoundError, ValueError) as error:
+        raise InputError(f"{folder} needs a subfolder of images for each class: {error}") from error
+    check_count(f"The number of classes in {folder}", len(found.classes), least=2)
+    check_count(f"The size in bytes of {folder} at data.image_size", len(found) * 3 * size**2, most=MAX_DATASET_BYTES)
+    pixels = torch.empty(len(found), 3, size, size, dtype=torch.uint8)
+    for index, (path, _) in enumerate(found.samples):
+        try:
+            pixels[index] = pil_to_tensor(found.loader(path).resize((size, size)))
+        except OSError as error:
+            raise InputError(f"{path} is not a readable image.") from error
+    return Images(pixels, torch.tensor(found.targets)), found.classes

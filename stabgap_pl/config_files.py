@@ -1,5 +1,6 @@
 """Reading the YAML files that users write, and addressing their keys by dotted name."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,12 @@ import yaml
 
 from stabgap_pl.errors import InputError
 from stabgap_pl.limits import MAX_CONFIG_BYTES, check_count
+
+# The keys, or key prefixes, that decide a run's curves.
+RESULT_KEYS = (
+    *("seed_everything", "model.", "data.", "eval.", "scheduler_reset.", "ema."),
+    *("trainer.precision", "trainer.accumulate_grad_batches", "trainer.gradient_clip_", "trainer.sync_batchnorm"),
+)
 
 
 class _StrictLoader(yaml.SafeLoader):
@@ -21,6 +28,12 @@ class _StrictLoader(yaml.SafeLoader):
                     raise yaml.MarkedYAMLError(problem=f"{key.value!r} is given twice", problem_mark=key.start_mark)
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
+
+
+# YAML 1.1 takes 1e-5 for text.
+_StrictLoader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?[\d.]*\d[eE][-+]?\d+$"), list("-+.0123456789")
+)
 
 
 def read_config(path: Path) -> dict[str, Any]:

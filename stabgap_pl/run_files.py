@@ -17,6 +17,7 @@ from stabgap_pl.metrics.curves import Curves, Measure, Values, default_task_name
 FORMAT_VERSION = 1
 CURVES_FILE = "curves.csv"
 METRICS_FILE = "metrics.json"
+CONFIG_FILE = "config.yaml"
 LEADING_COLUMNS = ("step", "train_task", "lr", "loss")
 OWN_TAG_PREFIX = "stabgap/"  # of the LR, loss and task in a logger
 
@@ -81,6 +82,17 @@ def read_metrics(directory: Path) -> dict[str, Any] | None:
         return None
     check_format(metrics["format_version"], path)
     return metrics
+
+
+def read_curves(directory: Path, metrics: dict[str, Any]) -> Curves:
+    """The curves beside `metrics`, up to the last complete row."""
+    path = directory / CURVES_FILE
+    try:
+        _, *lines, _ = path.read_text().split("\n")
+        rows = np.array([[float(cell or "nan") for cell in line.split(",")] for line in lines], ndmin=2)
+        return curves_from_rows(rows, metrics["task_ends"], metrics["task_names"], Measure(**metrics["measure"]))
+    except (ValueError, IndexError) as error:
+        raise InputError(f"{path} is not as stabgap wrote it. `stabgap analyze` reads edited files.") from error
 
 
 class CurvesWriter:

@@ -17,8 +17,7 @@ class Purpose(IntEnum):
     REPLAY_ORDER = 6
     HOLDOUT = 7
     TEST_SPLIT = 8
-    GRID_SAMPLE = 9
-    BOOTSTRAP = 10
+    BOOTSTRAP = 9
 
 
 def global_seed() -> int:

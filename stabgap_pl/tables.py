@@ -1,5 +1,6 @@
 """A run's metrics as text for the terminal."""
 
+import re
 from typing import Any
 
 from tabulate import tabulate
@@ -10,6 +11,13 @@ from stabgap_pl.metrics.gaps import RECOVERY_PERCENTS
 def printable(text: str) -> str:
     """`text` with control characters escaped, so that a name cannot steer the terminal."""
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+
+
+def spreadsheet_text(cell: Any) -> Any:
+    """Text that a spreadsheet will not run as a formula."""
+    if not isinstance(cell, str) or re.fullmatch(r"-|-[\d.e+-]+( ± [\d.e+-]+)?", cell):
+        return cell
+    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
 
 
 def text_table(headers: list[str], rows: list[list[str]]) -> str:

@@ -17,6 +17,8 @@ _COMMANDS = {
     "board": ("cli.board", "board", "show runs live in TensorBoard, with every point kept"),
     "configs": ("cli.configs", "copy_configs", "copy the shipped configs to a folder, for editing"),
     "analyze": ("cli.analyze", "analyze", "measure the gaps in a run folder or in curves from other code"),
+    "sweep": ("cli.sweep", "sweep", "run a grid or a search over seeds; running it again continues it"),
+    "report": ("cli.report", "report", "make figures, tables and report.html from runs or sweeps"),
 }
 
 

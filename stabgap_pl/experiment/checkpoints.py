@@ -18,12 +18,6 @@ from stabgap_pl.run_files import FORMAT_VERSION, check_format, replacing
 LAST_CHECKPOINT = Path("checkpoints", "last.ckpt")
 _KEY = "stabgap"
 
-# The keys, or key prefixes, that decide a run's curves.
-RESULT_KEYS = (
-    *("seed_everything", "model.", "data.", "eval.", "scheduler_reset.", "ema."),
-    *("trainer.precision", "trainer.accumulate_grad_batches", "trainer.gradient_clip_", "trainer.sync_batchnorm"),
-)
-
 
 @dataclass(frozen=True)
 class SavedRun:

@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import sys
 from argparse import ArgumentParser
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,8 +13,9 @@ from typing import Any, Literal
 import torch
 import yaml
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.callbacks import ProgressBar
+from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.fabric.plugins.environments.lightning import LightningEnvironment
 
 from stabgap_pl.callbacks.evaluation import PerIterationEvalCallback
 from stabgap_pl.callbacks.gap_metrics import GapMetricsCallback
@@ -27,6 +29,7 @@ from stabgap_pl.experiment.progress import RunProgressBar
 from stabgap_pl.limits import check_count
 from stabgap_pl.module import Classifier
 
+_QUIET: dict[str, Any] = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
 _DESCRIPTIONS = {
     "fit": (
         "Train on rotated MNIST and measure the stability gap. With no arguments this is the thesis's baseline. "
@@ -45,11 +48,21 @@ class Experiment(LightningCLI):
     model: Classifier
     datamodule: TaskStreamDataModule
 
-    def __init__(self, command: Literal["fit", "test"], args: list[str], base: dict[str, Any] | None = None) -> None:
-        """`args` are command-line arguments; `base` is a config that comes before them."""
+    def __init__(
+        self,
+        command: Literal["fit", "test"],
+        args: list[str],
+        base: dict[str, Any] | None = None,
+        headless: bool = False,
+    ) -> None:
+        """`args` are command-line arguments; `base` is a config that comes before them.
+
+        A `headless` run has no logger, checkpoint or progress bar, and ignores the cluster it may be on.
+        """
+        find_user_modules()
         for name in ("lightning.pytorch", "lightning.fabric"):  # device lists and advertisements
             logging.getLogger(name).setLevel(logging.WARNING)
-        self.command = command
+        self.command, self._headless = command, headless
         self._given_keys, self.saved_run = _look_ahead(args, base or {})
         args = [f"--config={json.dumps(base)}", *args] if base else args
         super().__init__(
@@ -130,17 +143,13 @@ class Experiment(LightningCLI):
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         if self.command == "test":
-            quiet = {
-                "logger": False,
-                "callbacks": [self.average],
-                "enable_checkpointing": False,
-                "enable_progress_bar": False,
-            }
-            return super().instantiate_trainer(**quiet, devices=self._first_device(), num_nodes=1, strategy="auto")
+            one_device = {"devices": self._first_device(), "num_nodes": 1, "strategy": "auto"}
+            return super().instantiate_trainer(**_QUIET, **one_device, callbacks=[self.average])
         given, planned = self.config_init["trainer"], self.datamodule.planned_updates
+        shown = {"logger": False if self.uses_default_logger else given["logger"]}  # ours needs the run's folder
         return super().instantiate_trainer(
+            **_QUIET | {"plugins": [LightningEnvironment()]} if self._headless else shown,
             callbacks=self._fit_callbacks(),
-            logger=False if self.uses_default_logger else given["logger"],  # ours needs the run's folder
             # No epoch limit: a run stopped early has ended its epoch, and its resume would train nothing.
             max_epochs=-1,
             max_steps=planned if given["max_steps"] == -1 else min(given["max_steps"], planned),
@@ -169,11 +178,19 @@ class Experiment(LightningCLI):
         callbacks = [self.evaluation, self.gaps, self.config_init["scheduler_reset"], ExactResume(self.settings)]
         callbacks += [] if self.average.decay is None else [self.average]
         callbacks += extra if isinstance(extra, list) else [extra]
+        if self._headless:
+            return [callback for callback in callbacks if not isinstance(callback, Checkpoint | ProgressBar)]
         if given["enable_checkpointing"] is not False:
             callbacks.append(self.last_checkpoint)
         if given["enable_progress_bar"] is not False and not any(isinstance(cb, ProgressBar) for cb in callbacks):
             callbacks.append(RunProgressBar(self.evaluation))
         return callbacks
+
+
+def find_user_modules() -> None:
+    """Let a class path name a file in the working folder. It comes last, so it cannot shadow a package."""
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
 
 
 @contextmanager

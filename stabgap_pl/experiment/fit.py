@@ -14,13 +14,13 @@ import yaml
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities import rank_zero_only
 
-from stabgap_pl.config_files import flatten
+from stabgap_pl.config_files import RESULT_KEYS, flatten
 from stabgap_pl.errors import InputError
-from stabgap_pl.experiment.checkpoints import LAST_CHECKPOINT, RESULT_KEYS
+from stabgap_pl.experiment.checkpoints import LAST_CHECKPOINT
 from stabgap_pl.experiment.cli import Experiment
 from stabgap_pl.experiment.preflight import check_fit
 from stabgap_pl.metrics.summary import RUN_METRICS
-from stabgap_pl.run_files import replacing
+from stabgap_pl.run_files import CONFIG_FILE, replacing
 from stabgap_pl.tables import summary_text
 
 _LOGS = "lightning_logs"
@@ -62,7 +62,7 @@ def _open_folder(experiment: Experiment) -> Path:
     folder = logs = Path(trainer.default_root_dir, _LOGS).absolute()
     if getattr(rank_zero_only, "rank", 0) == 0:  # the Trainer does not know its rank yet
         folder = _new_version(logs)
-        (folder / "config.yaml").write_text(yaml.safe_dump(experiment.settings, sort_keys=False))
+        (folder / CONFIG_FILE).write_text(yaml.safe_dump(experiment.settings, sort_keys=False))
         if experiment.saved_run is not None and trainer.checkpoint_callbacks:
             (folder / LAST_CHECKPOINT).parent.mkdir()
             with replacing(folder / LAST_CHECKPOINT) as partial:

@@ -4,8 +4,8 @@ import torch
 from lightning.pytorch.utilities import rank_zero_warn
 from torch.optim.lr_scheduler import OneCycleLR, ReduceLROnPlateau
 
+from stabgap_pl.config_files import RESULT_KEYS
 from stabgap_pl.errors import InputError
-from stabgap_pl.experiment.checkpoints import RESULT_KEYS
 from stabgap_pl.experiment.cli import Experiment, blaming
 from stabgap_pl.metrics.curves import default_task_names
 from stabgap_pl.module import TRAIN_LOSS, Classifier

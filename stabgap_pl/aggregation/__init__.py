@@ -1,0 +1,1 @@
+"""Runs grouped by setting, and statistics across their seeds."""

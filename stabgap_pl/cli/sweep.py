@@ -1,0 +1,54 @@
+"""`stabgap sweep`: a grid or a search, over seeds."""
+
+from pathlib import Path
+from typing import Any
+
+from stabgap_pl.cli.arguments import CommandParser
+from stabgap_pl.errors import InputError
+from stabgap_pl.limits import check_count
+
+
+def _parser() -> CommandParser:
+    parser = CommandParser(prog="stabgap sweep", description="Run a grid or a search. Running it again continues it.")
+    add = parser.add_argument
+    add("-c", "--config", type=Path, required=True, metavar="FILE", help="sweep file, such as configs/sweeps/demo.yaml")
+    add("--out", type=Path, required=True, metavar="DIR", help="folder for the results")
+    add("--dry-run", action="store_true", help="check every setting, and estimate time and disk")
+    add("--seeds", type=int, metavar="N", help="seeds for each setting, in place of the file's")
+    add("--sample", type=int, metavar="N", help="run a seeded random sample of N settings of the grid")
+    add("--rerun-best", type=int, metavar="N", help="run the N best settings again on fresh seeds; 0 for none")
+    add("--rerun-seeds", type=int, metavar="N", help="how many fresh seeds (default: 20)")
+    add("--rank-by", metavar="METRIC", help="default: smoothed_objective")
+    add("--workers", type=int, metavar="N", help="local processes (default: one for each GPU or core; 0: this process)")
+    add("--threads", type=int, metavar="N", help="CPU threads for each run (default: 1)")
+    add("--scheduler", metavar="ADDRESS", help="run on the Dask cluster at this address, such as tcp://host:8786")
+    add("--engine", choices=("single", "stacked"), default="single", help="stacked trains many MLPs as one, for GPUs")
+    add("--stack-size", type=int, default=32, metavar="N", help="runs in one stacked model (default: 32)")
+    return parser
+
+
+def sweep(args: list[str]) -> int:
+    given = _parser().parse_args(args)
+    for name, least in (("workers", 0), ("threads", 1), ("stack_size", 1)):
+        if getattr(given, name) is not None:
+            check_count(f"--{name.replace('_', '-')}", getattr(given, name), least=least, most=4096)
+    if given.scheduler and given.workers is not None:
+        raise InputError("--workers counts local processes; with --scheduler the cluster decides.")
+    from stabgap_pl.sweep.executors import dask_workers, local_workers
+    from stabgap_pl.sweep.runner import Engine
+    from stabgap_pl.sweep.spec import SweepSpec
+    from stabgap_pl.sweep.study import dry_run, run_sweep
+    from stabgap_pl.sweep_files import SweepFolder
+
+    changes = _without_none(seeds=given.seeds, sample=given.sample, rank_by=given.rank_by)
+    rerun = _without_none(best=given.rerun_best, seeds=given.rerun_seeds)
+    spec = SweepSpec(given.config, changes, rerun, given.threads)
+    workers = (
+        dask_workers(given.scheduler) if given.scheduler else local_workers(given.workers, spec.threads, spec.runs)
+    )
+    action = dry_run if given.dry_run else run_sweep
+    return action(spec, SweepFolder(given.out), workers, Engine(given.engine, given.stack_size))
+
+
+def _without_none(**values: Any) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if value is not None}

@@ -1,0 +1,1 @@
+"""Many runs. Only the workers import torch."""

@@ -1,0 +1,170 @@
+"""Reading a sweep file."""
+
+import math
+import random
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from stabgap_pl.aggregation.groups import DEFAULT_RANKING
+from stabgap_pl.config_files import flatten, read_config
+from stabgap_pl.errors import InputError
+from stabgap_pl.limits import MAX_SWEEP_RUNS, check_count
+from stabgap_pl.metrics.summary import RUN_METRICS
+from stabgap_pl.sweep.settings import Setting
+
+_KEYS = ("base", "set", "seeds", "grid", "sample", "sample_seed", "search", "rank_by", "rerun")
+_NOT_SWEPT = {"seed_everything": "use `seeds`", "threads": "use --threads", "ckpt_path": "runs start from scratch"}
+_SEARCH_HOLDOUT = 0.1
+_FIRST_FRESH_SEED = 1000
+
+
+@dataclass(frozen=True)
+class Search:
+    trials: int
+    ranges: dict[str, Any]
+    seed: int
+
+
+class SweepSpec:
+    """A checked sweep file. `changes` replace its top-level keys, and `rerun` those of its rerun section."""
+
+    rerun_best: int
+    rerun_seeds: list[int]
+
+    def __init__(self, path: Path, changes: dict[str, Any], rerun: dict[str, Any], threads: int | None) -> None:
+        self.path = path
+        content = _section(read_config(path) | changes, str(path), _KEYS)
+        self._bases: dict[str, dict[str, Any]] = {}
+        self._base = content.get("base")
+        self._fixed = _overrides(content.get("set", {}), "set")
+        self.threads: int = threads or self._read_base(self._base).get("threads") or 1
+        check_count("threads", self.threads)
+        self.seeds = _seeds(content.get("seeds", 1), "seeds", first=0)
+        self.rank_by: str = content.get("rank_by", DEFAULT_RANKING)
+        if self.rank_by not in RUN_METRICS:
+            raise InputError(f"rank_by is {self.rank_by!r}; the metrics are {', '.join(RUN_METRICS)}.")
+        self._read_rerun(_section(content.get("rerun", {}), "rerun", ("best", "seeds")) | rerun)
+        self.search = _search(content["search"]) if "search" in content else None
+        if self.search and content.keys() & {"grid", "sample"}:
+            raise InputError("A sweep has either a `search` or a `grid`; `set` fixes values for a search.")
+        self._grids = _grids(content.get("grid", {}))
+        self.grid_size = sum(math.prod(map(len, grid.values())) for grid in self._grids)
+        self._sample, self._sample_seed = content.get("sample"), content.get("sample_seed", 0)
+        if self._sample is not None:
+            check_count("sample", self._sample)
+            check_count("sample_seed", self._sample_seed, least=0)
+            check_count("The number of settings to sample from", self.grid_size, most=sys.maxsize)
+        self.size: int = self.search.trials if self.search else min(self.grid_size, self._sample or self.grid_size)
+        self.rerun_best = min(self.rerun_best, self.size)
+        self.runs = self.size * len(self.seeds) + self.rerun_best * len(self.rerun_seeds)
+        if self.runs > MAX_SWEEP_RUNS:
+            raise InputError(f"This sweep has {self.runs:,} runs; the limit is {MAX_SWEEP_RUNS:,}. Try --sample N.")
+
+    def grid_settings(self) -> list[Setting]:
+        if self.size == self.grid_size:
+            return [self.setting(self._point(index)) for index in range(self.size)]
+        # Drawn one by one, so that a larger sample continues a smaller one.
+        draw, chosen = random.Random(self._sample_seed), set[int]()
+        while len(chosen) < self.size:
+            chosen.add(draw.randrange(self.grid_size))
+        return [self.setting(self._point(index)) for index in sorted(chosen)]
+
+    def setting(self, values: dict[str, Any], is_rerun: bool = False) -> Setting:
+        base = self._read_base(values.get("base", self._base))
+        overrides = self._fixed | {key: value for key, value in values.items() if key != "base"}
+        defaults: dict[str, Any] = {"eval.seen_only": True}  # no metric reads a task before it arrives
+        if self.search and not is_rerun:
+            defaults["data.holdout"] = _SEARCH_HOLDOUT
+        given = Setting(base, overrides, values).merged()
+        unset = {key: value for key, value in defaults.items() if key not in given}
+        return Setting(base, unset | overrides | {"threads": self.threads}, values)
+
+    def _point(self, index: int) -> dict[str, Any]:
+        """The grids' `index`th combination, found without expanding them."""
+        for grid in self._grids:
+            size = math.prod(map(len, grid.values()))
+            if index < size:
+                break
+            index -= size
+        point = {}
+        for key, choices in grid.items():
+            size //= len(choices)
+            position, index = divmod(index, size)
+            point[key] = choices[position]
+        return point
+
+    def _read_base(self, name: Any) -> dict[str, Any]:
+        if name is None:
+            return {}
+        if str(name) not in self._bases:
+            base = read_config(self.path.parent / Path(str(name)).expanduser())
+            if base.pop("ckpt_path", None):
+                raise InputError(f"The base config {name} has a ckpt_path, but a sweep's runs start from scratch.")
+            self._bases[str(name)] = base
+        return self._bases[str(name)]
+
+    def _read_rerun(self, rerun: dict[str, Any]) -> None:
+        self.rerun_best = rerun.get("best", 1 if rerun else 0)
+        check_count("rerun.best", self.rerun_best, least=0)
+        self.rerun_seeds = _seeds(rerun.get("seeds", 20), "rerun.seeds", max(_FIRST_FRESH_SEED, max(self.seeds) + 1))
+        if shared := {*self.rerun_seeds} & {*self.seeds}:
+            raise InputError(f"rerun.seeds must be fresh, but seed {min(shared)} is among `seeds` too.")
+
+
+def _section(content: Any, name: str, keys: tuple[str, ...]) -> dict[str, Any]:
+    if not isinstance(content, dict):
+        raise InputError(f"{name} must be a mapping with the keys {', '.join(keys)}.")
+    for key in content:
+        if key not in keys:
+            raise InputError(f"{name} has the unknown key {key!r}; it takes {', '.join(keys)}.")
+    return {key: value for key, value in content.items() if value is not None}
+
+
+def _overrides(content: Any, name: str, depth: int = 8) -> dict[str, Any]:
+    if not isinstance(content, dict):
+        raise InputError(f"`{name}` must map config keys to values, such as data.batch_size: [64, 128].")
+    overrides = flatten(content, depth)
+    for key in overrides.keys() & _NOT_SWEPT.keys():
+        raise InputError(f"{key} cannot be in `{name}`: {_NOT_SWEPT[key]}.")
+    return overrides
+
+
+def _grids(content: Any) -> list[dict[str, list[Any]]]:
+    grids = []
+    for one in content if isinstance(content, list) and content else [content]:
+        grid = {key: value if isinstance(value, list) else [value] for key, value in _overrides(one, "grid").items()}
+        for key, choices in grid.items():
+            check_count(f"The number of values of {key}", len(choices))
+        grids.append(grid)
+    return grids
+
+
+def _seeds(content: Any, name: str, first: int) -> list[int]:
+    if not isinstance(content, list):
+        check_count(name, content, most=MAX_SWEEP_RUNS)
+        return list(range(first, first + content))
+    check_count(f"The number of {name}", len(content))
+    for seed in content:
+        check_count(f"Each of {name}", seed, least=0, most=2**32 - 1)
+    return list(dict.fromkeys(content))
+
+
+def _search(content: Any) -> Search:
+    search = _section(content, "search", ("trials", "ranges", "seed"))
+    check_count("search.trials", search.get("trials"))
+    check_count("search.seed", search.get("seed", 0), least=0, most=2**31)
+    ranges = _overrides(search.get("ranges"), "search.ranges", depth=1)
+    check_count("The number of search.ranges", len(ranges))
+    for key, values in ranges.items():
+        if not isinstance(values, list) or not values:
+            bounds = _section(values, f"The range of {key}", ("low", "high", "log"))
+            low, high = bounds.get("low"), bounds.get("high")
+            if not (
+                isinstance(low, int | float) and isinstance(high, int | float) and -math.inf < low <= high < math.inf
+            ):
+                raise InputError(f"The range of {key} needs numbers low <= high, got {low!r} and {high!r}.")
+            if bounds.get("log") and low <= 0:
+                raise InputError(f"The range of {key} is logarithmic, so low must be above 0.")
+    return Search(search["trials"], ranges, search.get("seed", 0))

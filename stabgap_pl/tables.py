@@ -15,7 +15,9 @@ def printable(text: str) -> str:
 
 def spreadsheet_text(cell: Any) -> Any:
     """Text that a spreadsheet will not run as a formula."""
-    if not isinstance(cell, str) or re.fullmatch(r"-|-[\d.e+-]+( ± [\d.e+-]+)?", cell):
+    if not isinstance(cell, str) or re.fullmatch(
+        r"-( \(\d+/\d+\))?|-[\d.]+( [±\[][-\d. ,/()\]]+)?", cell
+    ):  # our figures
         return cell
     return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
 

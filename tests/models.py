@@ -1,5 +1,9 @@
 """Small models and tasks that know nothing of stabgap."""
 
+import os
+import signal
+from pathlib import Path
+
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import nn
@@ -80,3 +84,20 @@ class Crash(Callback):
 class DropoutNetwork(nn.Sequential):
     def __init__(self):
         super().__init__(nn.Flatten(), nn.Linear(784, 24), nn.ReLU(), nn.Dropout(0.3), nn.Linear(24, 10))
+
+
+class Unreliable(nn.Sequential):
+    """In training it raises or kills its process, while a file of that name is in the working folder."""
+
+    def __init__(self, fault: str = "none"):
+        super().__init__(nn.Flatten(), nn.Linear(784, 10))
+        self.fault = fault
+
+    def forward(self, images):
+        if self.training and Path(self.fault).exists():
+            if self.fault == "raise":
+                raise RuntimeError("unreliable")
+            if self.fault == "die_once":
+                Path(self.fault).unlink()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return super().forward(images)

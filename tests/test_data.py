@@ -1,4 +1,5 @@
 import hashlib
+import itertools
 import struct
 
 import pytest
@@ -91,3 +92,58 @@ def test_resumed_and_split_streams_hold_the_same_batches(done, world_size, accum
     ]
     joined = [sample for parts in zip(*ranks, strict=True) for part in parts for sample in identify(part)]
     assert joined == [sample for batch in whole[done:] for sample in batch]
+
+
+@given(st.integers(2, 5), st.integers(4, 40), st.booleans(), st.integers(0, 99))
+def test_a_buffer_is_bounded_balanced_and_never_regains_a_sample(num_tasks, buffer_size, grow, seed):
+    stream = self_describing_stream(
+        num_tasks, 30, 40, 10, seed, replay="buffer", buffer_size=buffer_size, grow_batch=grow
+    )
+    replayed = []
+    for task in range(2, num_tasks + 1):
+        batches = [identify(stream.batch(step)) for step in range(40 * (task - 1), 40 * task)]
+        size = 10 * task if grow else 10
+        assert {(len(batch), sum(own == task for own, _ in batch)) for batch in batches} == {(size, size // task)}
+        replayed.append({sample for batch in batches for sample in batch if sample[0] < task})
+        counts = [sum(own == earlier for own, _ in replayed[-1]) for earlier in range(1, task)]
+        assert counts == [min(30, buffer_size // (task - 1))] * (task - 1)
+    for earlier, later in itertools.pairwise(replayed):
+        assert {sample for sample in later if sample[0] == 1} <= earlier
+
+
+def test_no_replay_and_a_constant_batch():
+    alone = self_describing_stream(3, 30, 1, 20, 0, replay="none")
+    assert [[task for task, _ in identify(alone.batch(step))] for step in range(3)] == [[1] * 20, [2] * 20, [3] * 20]
+    joint = identify(self_describing_stream(3, 30, 1, 20, 0, grow_batch=False).batch(2))
+    assert (len(joint), {task for task, _ in joint}) == (20, {1, 2, 3})
+
+
+def test_permuted_tasks_move_every_images_pixels_alike():
+    original, first, second = (
+        next(iter(one))[0].flatten(1) for one in TaskStreamDataModule(task_type="permuted").test_dataloader()
+    )
+    assert torch.equal(original, load_mnist("test")[0][:500].flatten(1) / 255)
+    assert sorted(first.T.tolist()) == sorted(second.T.tolist()) == sorted(original.T.tolist())
+    assert len({images.numpy().tobytes() for images in (original, first, second)}) == 3
+
+
+def test_class_split_tasks_hold_their_classes():
+    data = TaskStreamDataModule(task_type="class_split", num_tasks=5, steps_per_task=1)
+    assert [set(labels.tolist()) for _, labels in data.train_dataloader()] == [set(range(2 * k)) for k in range(1, 6)]
+    assert [set(next(iter(one))[1].tolist()) for one in data.test_dataloader()] == [{k, k + 1} for k in range(0, 10, 2)]
+    assert sum(len(one.dataset) for one in data.test_dataloader()) == 10_000
+
+
+def test_num_tasks_spreads_the_rotations():
+    assert TaskStreamDataModule(num_tasks=5).rotations == [0, 40, 80, 120, 160]
+
+
+def test_held_out_images_are_neither_trained_on_nor_from_the_test_set():
+    data = TaskStreamDataModule([0], holdout=0.1)
+    train, held_out, test = (
+        {image.tobytes() for image in tasks.take(torch.arange(tasks.sizes[0]))[0].numpy()}
+        for tasks in map(data.tasks, ("train", "eval", "test"))
+    )
+    assert (len(train) + len(held_out), len(held_out), len(test)) == (60_000, pytest.approx(6000, abs=5), 10_000)
+    assert held_out.isdisjoint(train | test)
+    assert len(data.eval_dataloader()[0].dataset) == len(held_out)

@@ -97,7 +97,11 @@ def describe_values(values: dict[str, Any]) -> str:
     short = Counter(map(short_key, values))
     names = [short_key(key) if short[short_key(key)] == 1 else key.replace(".init_args", "") for key in values]
     return ", ".join(
-        Path(str(value)).stem if key == "base" else f"{name}={describe_value(value, key)}"
+        Path(str(value)).stem
+        if key == "base"
+        else str(value)
+        if key == "run"
+        else f"{name}={describe_value(value, key)}"
         for name, (key, value) in zip(names, values.items(), strict=True)
     )
 
@@ -106,6 +110,8 @@ def describe_value(value: Any, key: str = "") -> str:
     if isinstance(value, dict) and "class_path" in value:
         arguments = describe_values(value.get("init_args") or {})
         return describe_value(value["class_path"], "class_path") + (f"({arguments})" if arguments else "")
+    if isinstance(value, list):
+        return f"[{', '.join(map(describe_value, value))}]"
     if isinstance(value, str):
         return value.rpartition(".")[2] if key.endswith("class_path") else value
     return f"{value:.6g}" if isinstance(value, float) else json.dumps(value, default=str)
@@ -116,7 +122,7 @@ def sweep_run(folder: SweepFolder, name: str, seed: int) -> Run:
     return Run(folder.run_folder(name), seed, read_metrics(folder.run_folder(name)) or {"status": status})
 
 
-def sweep_group(folder: SweepFolder, entry: dict[str, Any]) -> Group:
+def sweep_group(folder: SweepFolder, entry: dict[str, Any], source: str) -> Group:
     """The group of one of the `settings` in sweep.json."""
     runs = [sweep_run(folder, name, seed) for name, seed in entry["runs"].items()]
-    return Group(folder.path.resolve().name, entry["values"], entry["stage"], runs)
+    return Group(source, entry["values"], entry["stage"], runs)

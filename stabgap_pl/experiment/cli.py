@@ -12,10 +12,10 @@ from typing import Any, Literal
 
 import torch
 import yaml
+from lightning.fabric.plugins.environments.lightning import LightningEnvironment
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
-from lightning.fabric.plugins.environments.lightning import LightningEnvironment
 
 from stabgap_pl.callbacks.evaluation import PerIterationEvalCallback
 from stabgap_pl.callbacks.gap_metrics import GapMetricsCallback

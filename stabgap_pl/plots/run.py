@@ -11,27 +11,22 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from stabgap_pl.metrics.curves import Curves
-from stabgap_pl.tables import format_height, printable
+from stabgap_pl.plots.style import (
+    PALETTE,
+    RAW_LINE,
+    STYLE,
+    SWITCH_LINE,
+    mark_switches,
+    score_label,
+    task_colour,
+    task_name,
+)
+from stabgap_pl.tables import format_height
 
 Gap = dict[str, Any]
 
-_OKABE_ITO = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")  # colour-blind safe
 _MOST_CLOSE_UPS = 3
 _MOST_LABELS = 3
-_RAW_LINE: dict[str, Any] = {"linewidth": 0.5, "alpha": 0.45}
-_STYLE: dict[Any, Any] = {
-    "font.size": 9,
-    "axes.titlesize": 9,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.grid": True,
-    "axes.grid.axis": "y",
-    "grid.color": "0.92",
-    "lines.linewidth": 1.0,
-    "pdf.fonttype": 42,
-    "text.parse_math": False,  # task names are the user's text
-    "text.usetex": False,
-}
 
 
 def save_run_figure(curves: Curves, gaps: list[Gap], path: Path) -> None:
@@ -39,7 +34,7 @@ def save_run_figure(curves: Curves, gaps: list[Gap], path: Path) -> None:
     close_ups = _highest_by_switch(gaps)
     has_lr = curves.lr is not None and not np.isnan(curves.lr).all()
     heights = [2.4] * bool(close_ups) + [2.2] + [0.8] * has_lr
-    with mpl.rc_context(_STYLE):
+    with mpl.rc_context(STYLE):
         figure = Figure(figsize=(7.2, sum(heights) + 0.6), layout="constrained")
         rows = list(figure.add_gridspec(len(heights), 1, height_ratios=heights))  # type: ignore[call-overload]
         if close_ups:
@@ -52,7 +47,7 @@ def save_run_figure(curves: Curves, gaps: list[Gap], path: Path) -> None:
             bottom = figure.add_subplot(rows[1], sharex=whole)
             draw_lr(bottom, curves)
         bottom.set_xlabel("Step")
-        _add_legend(figure, curves)
+        add_task_legend(figure, curves)
         figure.savefig(path, dpi=200)
 
 
@@ -62,18 +57,18 @@ def draw_curves(ax: Axes, curves: Curves, gaps: list[Gap]) -> None:
     for task in range(1, len(curves.task_names) + 1):
         arrival = curves.start_of(task) if task <= len(curves.task_ends) + 1 else last_step
         if curves.raw is not None:
-            ax.plot(*curves.raw.between(task, arrival, last_step), color=_colour(curves, task), **_RAW_LINE)
-        ax.plot(*curves.between(task, 0, arrival), color=_colour(curves, task), alpha=0.3)
-        ax.plot(*curves.between(task, arrival, last_step), color=_colour(curves, task))
+            ax.plot(*curves.raw.between(task, arrival, last_step), color=task_colour(curves, task), **RAW_LINE)
+        ax.plot(*curves.between(task, 0, arrival), color=task_colour(curves, task), alpha=0.3)
+        ax.plot(*curves.between(task, arrival, last_step), color=task_colour(curves, task))
     ax.scatter(
         [gap["switch_step"] + gap["time_to_min"] for gap in gaps],
         [gap["minimum"] for gap in gaps],
-        color=[_colour(curves, gap["task"]) for gap in gaps] or None,
+        color=[task_colour(curves, gap["task"]) for gap in gaps] or None,
         s=12,
         zorder=3,
     )
-    _mark_switches(ax, curves.switches)
-    ax.set(ylabel=_score_label(curves), xlim=(0, max(last_step, 1)))
+    mark_switches(ax, curves.switches)
+    ax.set(ylabel=score_label(curves.measure), xlim=(0, max(last_step, 1)))
     if curves.measure.percent:
         ax.set_ylim(0, 100)
 
@@ -87,33 +82,33 @@ def draw_close_up(ax: Axes, curves: Curves, gaps: list[Gap]) -> None:
     first = max(switch - (last - switch) // 6, curves.start_of(train_task - 1))
     for gap in gaps:
         if curves.raw is not None:
-            ax.plot(*curves.raw.between(gap["task"], first, last), color=_colour(curves, gap["task"]), **_RAW_LINE)
-        ax.plot(*curves.between(gap["task"], first, last), color=_colour(curves, gap["task"]))
+            ax.plot(*curves.raw.between(gap["task"], first, last), color=task_colour(curves, gap["task"]), **RAW_LINE)
+        ax.plot(*curves.between(gap["task"], first, last), color=task_colour(curves, gap["task"]))
     for gap in labelled:
-        colour, worst_step = _colour(curves, gap["task"]), switch + gap["time_to_min"]
+        colour, worst_step = task_colour(curves, gap["task"]), switch + gap["time_to_min"]
         ax.hlines(gap["reference"], switch, last, color=colour, linestyle=":", linewidth=0.8)
         arrow = {"arrowstyle": "->", "color": colour, "shrinkA": 0, "shrinkB": 0, "linewidth": 1.2}
         ax.annotate("", (worst_step, gap["minimum"]), (worst_step, gap["reference"]), arrowprops=arrow)
     labels = [
-        f"{_name(curves, gap['task'])}: height {format_height(gap, curves.measure.percent)}".replace(">=", "≥ ")
+        f"{task_name(curves, gap['task'])}: height {format_height(gap, curves.measure.percent)}".replace(">=", "≥ ")
         for gap in labelled
     ]
-    handles = [Line2D([], [], color=_colour(curves, gap["task"])) for gap in labelled]
+    handles = [Line2D([], [], color=task_colour(curves, gap["task"])) for gap in labelled]
     low, high = ax.get_ylim()
     ax.set_ylim(low - 0.15 * len(labelled) * (high - low), high)  # room for the labels, clear of the curves
     ax.legend(handles, labels, loc="lower right", fontsize=8, handlelength=1, frameon=False, borderaxespad=0)
-    _mark_switches(ax, (switch,))
+    mark_switches(ax, (switch,))
     ax.xaxis.set_major_locator(MaxNLocator(4, integer=True))
     ax.set(title=f"Switch to task {train_task}", xlim=(first, last), xlabel="Step")
     if ax.get_subplotspec().is_first_col():  # type: ignore[union-attr]
-        ax.set_ylabel(_score_label(curves))
+        ax.set_ylabel(score_label(curves.measure))
 
 
 def draw_lr(ax: Axes, curves: Curves) -> None:
     assert curves.lr is not None
     known = ~np.isnan(curves.lr)
     ax.plot(curves.steps[known], curves.lr[known], color="0.2")
-    _mark_switches(ax, curves.switches)
+    mark_switches(ax, curves.switches)
     ax.set(ylabel="LR", ylim=(0, 1.15 * curves.lr[known].max() or 1))
 
 
@@ -125,36 +120,16 @@ def _highest_by_switch(gaps: list[Gap]) -> list[list[Gap]]:
     return [by_switch[switch] for switch in sorted(highest[:_MOST_CLOSE_UPS])]
 
 
-def _mark_switches(ax: Axes, switches: tuple[int, ...]) -> None:
-    ax.vlines(switches, 0, 1, transform=ax.get_xaxis_transform(), color="0.5", linestyle="--", linewidth=0.7)
-
-
-def _add_legend(figure: Figure, curves: Curves) -> None:
+def add_task_legend(figure: Figure, curves: Curves) -> None:
     count = len(curves.task_names)
     # Past the palette the colours form a ramp, which a few entries explain.
-    tasks = np.linspace(1, count, min(count, len(_OKABE_ITO))).round().astype(int).tolist()
-    handles = [Line2D([], [], color=_colour(curves, task)) for task in tasks]
-    labels = [_name(curves, task) for task in tasks]
+    tasks = np.linspace(1, count, min(count, len(PALETTE))).round().astype(int).tolist()
+    handles = [Line2D([], [], color=task_colour(curves, task)) for task in tasks]
+    labels = [task_name(curves, task) for task in tasks]
     if curves.raw is not None:
-        handles.append(Line2D([], [], color="0.2", **_RAW_LINE))
+        handles.append(Line2D([], [], color="0.2", **RAW_LINE))
         labels.append("raw weights")
     if curves.switches:
-        handles.append(Line2D([], [], color="0.5", linestyle="--", linewidth=0.7))
+        handles.append(Line2D([], [], **SWITCH_LINE))
         labels.append("task switch")
     figure.legend(handles, labels, loc="outside lower center", ncols=5 if len(labels) == 5 else 4, frameon=False)
-
-
-def _colour(curves: Curves, task: int) -> Any:
-    count = len(curves.task_names)
-    return _OKABE_ITO[task - 1] if count <= len(_OKABE_ITO) else mpl.colormaps["viridis"](0.9 * (task - 1) / count)
-
-
-def _name(curves: Curves, task: int) -> str:
-    name = printable(curves.task_names[task - 1])
-    if name == f"task_{task}":
-        return f"Task {task}"
-    return name if len(name) <= 22 else f"{name[:10]}…{name[-11:]}"
-
-
-def _score_label(curves: Curves) -> str:
-    return curves.measure.name.replace("_", " ").capitalize() + (" (%)" if curves.measure.percent else "")

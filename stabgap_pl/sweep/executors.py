@@ -33,8 +33,8 @@ class Workers:
         return max(1, self._size())
 
     def close(self) -> None:
-        self._stop()
         self._executor.shutdown(wait=False)
+        self._stop()
 
     def completed(self, function: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[tuple[Any, Future[Any]]]:
         """Each item with the future of `function(item)`, as they finish."""
@@ -44,6 +44,8 @@ class Workers:
                 item = waiting.popleft()
                 running[self._submit(function, item)] = item
             done, _ = wait(running, timeout=5, return_when=FIRST_COMPLETED)  # a cluster may grow meanwhile
+            if any(future.cancelled() for future in done):
+                raise InputError("The cluster dropped the work. Finished runs are kept; the same command continues.")
             if any(isinstance(future.exception(), BrokenExecutor) for future in done):
                 done, _ = wait(running)
             for future in done:

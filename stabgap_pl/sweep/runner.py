@@ -104,7 +104,7 @@ class Runner:
             if f"{stage} {identity}" not in self._known:  # joined grids may overlap
                 runs = {_run_name(identity, seed): seed for seed in seeds}
                 self._manifest["settings"].append({"values": setting.values, "stage": stage, "runs": runs})
-                self.groups.append(sweep_group(self._folder, self._manifest["settings"][-1]))
+                self.groups.append(sweep_group(self._folder, self._manifest["settings"][-1], "base config"))
                 self._known[f"{stage} {identity}"] = self.groups[-1]
         self._folder.write_manifest(self._manifest | {"environment": self._environment})
         owners = {run.folder.name: (group, run) for group in self.groups[listed:] for run in group.runs}

@@ -58,9 +58,8 @@ def dry_run(spec: SweepSpec, folder: SweepFolder, workers: Workers, engine: Engi
     sizes = [runner.size_of(job) for job in missing or runner.missing(settings[:1], [-1])]
     seconds = count * sum(start_up + per_step * steps for steps, _ in sizes) / len(sizes) / max(1, min(size, count))
     disk = count * sum(_BYTES_PER_RUN + n * (_BYTES_PER_ROW + _BYTES_PER_SCORE * k) for n, k in sizes) / len(sizes)
-    print(
-        f"{spec.size:,} settings x {len(spec.seeds)} seeds + {reruns} reruns = {spec.runs:,} runs; at most {count:,} to do."
-    )
+    plan = f"{spec.size:,} settings x {len(spec.seeds)} seeds + {reruns} reruns = {spec.runs:,} runs"
+    print(f"{plan}; at most {count:,} to do.")
     print(f"About {timedelta(seconds=round(seconds))} (h:mm:ss) on {size} workers, and {disk / 1e6:,.1f} MB of disk.")
     print("The time is scaled from a short run of the first setting, alone on one worker.")
     return 0

@@ -1,0 +1,3 @@
+# Rotated Fashion-MNIST, downloaded on first use.
+data:
+  dataset: fashion_mnist

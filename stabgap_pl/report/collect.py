@@ -1,0 +1,86 @@
+"""Finding runs and sweeps in folders, and grouping runs by setting."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from stabgap_pl.aggregation.groups import DEFAULT_RANKING, Group, Run, sweep_group
+from stabgap_pl.config_files import RESULT_KEYS, flatten, read_config
+from stabgap_pl.errors import InputError
+from stabgap_pl.run_files import CONFIG_FILE, CURVES_FILE, METRICS_FILE, read_metrics
+from stabgap_pl.sweep_files import MANIFEST_FILE, SweepFolder
+
+_SEARCH_DEPTH = 4
+_UNSWEPT_SOURCE = "runs"
+
+
+def collect(paths: list[Path]) -> tuple[list[Group], str]:
+    """Every setting found, and the metric that the first sweep ranks by."""
+    folders: list[Path] = []
+    for path in paths:
+        found = list(_result_folders(path.resolve(), _SEARCH_DEPTH)) if path.is_dir() else []
+        if not found:
+            raise InputError(f"{path} holds no run ({METRICS_FILE} and {CURVES_FILE}) and no sweep ({MANIFEST_FILE}).")
+        folders += found
+    groups: list[Group] = []
+    runs, rankings = [], []
+    for folder in dict.fromkeys(folders):
+        if manifest := SweepFolder(folder).read_manifest():
+            name_is_taken = any(group.source == folder.name for group in groups)
+            source = f"{folder.parent.name}/{folder.name}" if name_is_taken else folder.name
+            groups += [sweep_group(SweepFolder(folder), entry, source) for entry in manifest["settings"]]
+            rankings.append(manifest["rank_by"])
+        elif metrics := read_metrics(folder):
+            runs.append(Run(folder, None, metrics))
+    in_sweeps = {run.folder for group in groups for run in group.runs}
+    return groups + _by_config([run for run in runs if run.folder not in in_sweeps]), [*rankings, DEFAULT_RANKING][0]
+
+
+def config_of(run: Run) -> dict[str, Any]:
+    """The run's config with dotted keys; empty if the callbacks ran in the user's own program."""
+    path = run.folder / CONFIG_FILE
+    config = flatten(read_config(path)) if path.is_file() else {}
+    return config if "eval.num_samples" in config and "data.steps_per_task" in config else {}
+
+
+def _result_folders(folder: Path, depth: int) -> Iterator[Path]:
+    if (folder / MANIFEST_FILE).is_file():
+        yield folder
+        return
+    if (folder / METRICS_FILE).is_file() and (folder / CURVES_FILE).is_file():
+        yield folder
+    for child in sorted(folder.iterdir(), key=lambda path: (len(path.name), path.name)) if depth else ():
+        if child.is_dir() and not child.name.startswith("."):
+            yield from _result_folders(child, depth - 1)
+
+
+def _by_config(runs: list[Run]) -> list[Group]:
+    """A resumed run counts once, and so does a seed that was run twice."""
+    runs = sorted(runs, key=lambda run: (run.status != "running", len(run.metrics["task_ends"])))
+    groups = []
+    by_config: defaultdict[str, dict[int | None, Run]] = defaultdict(dict)
+    for run in {run.metrics["run_id"]: run for run in runs}.values():
+        config = {key: value for key, value in config_of(run).items() if key.startswith(RESULT_KEYS)}
+        if not config:
+            groups.append(Group(_UNSWEPT_SOURCE, {"run": f"{run.folder.parent.name}/{run.folder.name}"}, "runs", [run]))
+            continue
+        run.seed = config.pop("seed_everything")
+        seeds = by_config[json.dumps(config, sort_keys=True)]
+        if run.seed not in seeds or seeds[run.seed].status == "running":
+            seeds[run.seed] = run
+    configs = [json.loads(text) for text in by_config]
+    for config, seeds in zip(configs, by_config.values(), strict=True):
+        groups.append(Group(_UNSWEPT_SOURCE, _telling_values(config, configs), "runs", list(seeds.values())))
+    return groups
+
+
+def _telling_values(config: dict[str, Any], configs: list[dict[str, Any]]) -> dict[str, Any]:
+    """The values that differ among the configs that have their key, and each class that not all share."""
+    return {
+        key: value
+        for key, value in config.items()
+        if any(other.get(key, None if key.endswith("class_path") else value) != value for other in configs)
+        and value is not None
+    }

@@ -1,0 +1,128 @@
+"""The configs that go past the thesis, on stand-in files in each data set's real format."""
+
+import pickle
+import struct
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torchvision
+from PIL import Image
+from torch.optim import lr_scheduler as lrs
+
+from stabgap_pl import SchedulerResetCallback
+from stabgap_pl.cli.main import main
+from tests.models import TaskPerEpoch, trainer
+from tests.runs import CONFIGS, curves, error_of, fit, metrics
+from tests.test_resume import assert_same_run, resume
+
+SHORT = [
+    "--data.steps_per_task=4",
+    "--data.batch_size=8",
+    "--eval.num_samples=40",
+    "--data.root=data",
+    "--trainer.accelerator=cpu",
+]
+
+
+def write_images(folder, classes=("cat", "dog", "eel"), count=12):
+    for label, name in enumerate(classes):
+        Path(folder, name).mkdir(parents=True)
+        for index in range(count):
+            Image.new("RGB", (9 + index, 14), (80 * label, index, 0)).save(f"{folder}/{name}/{index}.PNG")
+
+
+@pytest.fixture
+def stand_in_data(monkeypatch):
+    draw, labels = np.random.default_rng(0), np.arange(100, dtype=np.uint8) % 10
+    raw, cifar = Path("data/FashionMNIST/raw"), Path("data/cifar-10-batches-py")
+    raw.mkdir(parents=True)
+    cifar.mkdir()
+    for split in ("train", "t10k"):
+        (raw / f"{split}-images-idx3-ubyte").write_bytes(struct.pack(">4i", 2051, 100, 28, 28) + draw.bytes(78_400))
+        (raw / f"{split}-labels-idx1-ubyte").write_bytes(struct.pack(">2i", 2049, 100) + labels.tobytes())
+    batch = {"data": draw.integers(256, size=(100, 3072), dtype=np.uint8), "labels": labels.tolist(), "label_names": []}
+    for name in ("test_batch", "batches.meta", *(f"data_batch_{number}" for number in range(1, 6))):
+        (cifar / name).write_bytes(pickle.dumps(batch))
+    monkeypatch.setattr(torchvision.datasets.cifar, "check_integrity", lambda *_: True)
+    write_images("images", count=15)
+
+
+@pytest.mark.usefixtures("stand_in_data")
+@pytest.mark.parametrize("name", sorted(path.stem for path in (CONFIGS / "beyond").iterdir()))
+def test_each_config_runs_and_resumes(name):
+    alone = fit(*SHORT, config=f"beyond/{name}", small=False)
+    assert metrics(alone)["status"] == "finished"
+    assert_same_run(resume(fit(*SHORT, "--trainer.max_steps=6", config=f"beyond/{name}", small=False)), alone)
+
+
+@pytest.mark.usefixtures("stand_in_data")
+def test_task_type_data_set_and_replay_combine_in_a_sweep_and_its_report():
+    Path("sweep.yaml").write_text(
+        "set: {data: {steps_per_task: 2, batch_size: 4, root: data}, model.network.hidden_sizes: [8]}\n"
+        "grid: {data: {task_type: [permuted, class_split], dataset: [CIFAR-10, images], replay: [buffer, none]}}"
+    )
+    assert main(["sweep", "--config=sweep.yaml", "--out=out", "--workers=0"]) == main(["report", "out", "--top=1"]) == 0
+    assert Path("out/results.csv").read_text().count("\n") == 9
+
+
+def test_warm_up_then_decay_is_torchs_sequence_in_every_task():
+    optimizer, expected = torch.optim.SGD([torch.zeros(1)], lr=0.4), []
+    scheduler = lrs.SequentialLR(
+        optimizer, [lrs.LinearLR(optimizer, 0.02, total_iters=50), lrs.CosineAnnealingLR(optimizer, 450)], [50]
+    )
+    for _ in range(55):
+        expected += scheduler.get_last_lr()
+        optimizer.step()
+        scheduler.step()
+    run = fit("--data.steps_per_task=55", "--data.num_tasks=2", config="beyond/warmup_cosine")
+    assert curves(run).lr[1:].tolist() == 2 * expected
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.Adagrad])
+def test_resetting_the_optimizers_state_equals_a_new_optimizer(kind):
+    class Model(TaskPerEpoch):
+        def configure_optimizers(self):
+            return kind(self.parameters(), lr=0.05)
+
+    reset, renewed = Model(), Model()
+    callback = SchedulerResetCallback(optimizer_state=True, task_fn=lambda trainer, _: trainer.current_epoch)
+    trainer(callback, max_epochs=2).fit(reset)
+    for _ in range(2):
+        trainer().fit(renewed)
+    assert torch.equal(reset.network[0].weight, renewed.network[0].weight)
+
+
+def test_a_network_in_the_working_folder_gets_its_sizes_from_the_data():
+    write_images("photos/Train")
+    write_images("photos/test")
+    Path("photos/Train/.ipynb_checkpoints").mkdir()
+    Path("photos/Train/cat/._0.png").write_text("not an image")
+    Path("my_network.py").write_text(
+        "from torch import nn\n"
+        "class Linear(nn.Sequential):\n"
+        "    def __init__(self, input_size: int | None = None, num_classes: int | None = None):\n"
+        "        super().__init__(nn.Flatten(), nn.Linear(input_size, num_classes))\n"
+    )
+    run = fit(*SHORT, "--data.dataset=photos", "--data.image_size=5", "--model.network=my_network.Linear", small=False)
+    assert torch.load(run / "checkpoints/last.ckpt", weights_only=True)["state_dict"]["network.1.weight"].shape == (
+        3,
+        75,
+    )
+
+
+def test_bad_data_is_named(capsys, monkeypatch):
+    def offline(*_, **__):
+        raise RuntimeError("no network")
+
+    monkeypatch.setattr(torchvision.datasets.FashionMNIST, "download", offline)
+    assert "data/FashionMNIST/raw" in error_of(capsys, "fit", *SHORT, "--data.dataset=Fashion-MNIST")
+    assert "cifar10" in error_of(capsys, "fit", "--data.dataset=nowhere")
+    assert "limit is 10" in error_of(capsys, "fit", "--data.task_type=class_split", "--data.num_tasks=11")
+    write_images("uneven/train")
+    write_images("uneven/test", ("cat", "eel"))
+    assert "'dog'" in error_of(capsys, "fit", "--data.dataset=uneven")
+    assert "only 30 training images" in error_of(capsys, "fit", "--data.dataset=uneven/train")
+    Path("uneven/test/cat/0.PNG").write_text("broken")
+    assert "0.PNG is not a readable image" in error_of(capsys, "fit", "--data.dataset=uneven/test")

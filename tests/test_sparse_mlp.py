@@ -1,0 +1,88 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from lightning.pytorch import Callback
+
+from stabgap_pl import MLP, Classifier, PerIterationEvalCallback, TaskStreamDataModule, sparse_mlp
+from stabgap_pl.callbacks.eval_batches import Sampling
+from stabgap_pl.sparse_mlp import SparseForward, SparseRows
+from tests.models import trainer
+
+
+@pytest.fixture
+def sparse_calls(monkeypatch):
+    calls, real = [], SparseForward.__call__
+    monkeypatch.setattr(SparseForward, "__call__", lambda self, rows: calls.append(real(self, rows)) or calls[-1])
+    return calls
+
+
+@given(st.integers(0, 99), st.lists(st.integers(0, 29), min_size=1), st.sampled_from([7, 400]), st.booleans())
+def test_any_rows_give_the_plain_logits(seed, rows, block, onednn):
+    torch.manual_seed(seed)
+    network, inputs = MLP(50, [20, 9], 4), torch.randn(30, 2, 25) * (torch.rand(30, 2, 25) < 0.2)
+    inputs[3] = 0
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sparse_mlp, "_COLUMNS_AT_ONCE", block)
+        patch.setattr(torch.backends.mkldnn, "is_available", lambda: onednn and torch._C._has_mkldnn)
+        logits = SparseForward(network)(SparseRows.of(inputs).select(np.array(rows)))
+    torch.testing.assert_close(logits, network(inputs[rows]))
+
+
+@pytest.mark.parametrize(("resample", "steps"), [(False, 500), (True, 30)])
+def test_a_whole_run_predicts_as_the_plain_pass_except_at_ties(resample, steps, sparse_calls):
+    data = TaskStreamDataModule(steps_per_task=steps)
+    tasks, compared = data.tasks("test"), []
+
+    class Compare(Callback):
+        @torch.no_grad()
+        def on_train_batch_end(self, trainer, module, *_):
+            for index, fast in enumerate(sparse_calls[-3:]):
+                chosen = Sampling(100, resample, 0).positions(10_000, index, trainer.global_step)
+                plain = module(tasks.take(torch.from_numpy(chosen) + tasks.starts[index])[0])
+                shortfall = plain.amax(1) - plain.gather(1, fast.argmax(1, keepdim=True))[:, 0]
+                compared.append(shortfall.max().item())
+            sparse_calls.clear()
+
+    torch.manual_seed(0)
+    trainer(PerIterationEvalCallback(num_samples=100, resample=resample), Compare()).fit(Classifier(MLP()), data)
+    assert len(compared) == 9 * steps
+    assert max(compared) < 1e-5
+
+
+class OwnForward(MLP):
+    def forward(self, inputs):
+        return -super().forward(inputs)
+
+
+class OwnModule(Classifier):
+    def forward(self, images):
+        return -super().forward(images)
+
+
+def hooked(find):
+    module = Classifier(MLP(hidden_sizes=[8]))
+    find(module).register_forward_hook(lambda *args: -args[2])
+    return module
+
+
+@pytest.mark.parametrize(
+    ("module", "options", "is_fast"),
+    [
+        (lambda: Classifier(MLP(hidden_sizes=[8])), {}, True),
+        (lambda: Classifier(OwnForward(hidden_sizes=[8])), {}, False),
+        (lambda: OwnModule(MLP(hidden_sizes=[8])), {}, False),
+        (lambda: hooked(lambda module: module), {}, False),
+        (lambda: hooked(lambda module: module.network), {}, False),
+        (lambda: hooked(lambda module: module.network.layers[0]), {}, False),
+        (lambda: Classifier(MLP(hidden_sizes=[8])), {"precision": "bf16-mixed"}, False),
+    ],
+)
+def test_the_fast_path_is_taken_only_where_it_applies(module, options, is_fast, sparse_calls):
+    trainer(PerIterationEvalCallback(num_samples=20), **options).fit(module(), TaskStreamDataModule([0], 1))
+    assert bool(sparse_calls) == is_fast
+
+
+def test_dense_inputs_take_the_ordinary_path():
+    assert SparseRows.of(torch.rand(10, 50)) is None

@@ -1,0 +1,274 @@
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import yaml
+
+from stabgap_pl.cli.main import main
+from stabgap_pl.sweep import worker
+from stabgap_pl.sweep.spec import SweepSpec
+from tests.runs import CONFIGS, ROOT, curves, error_of, fit, metrics
+
+LR = "model.optimizer.init_args.lr"
+FAULT = "model.network.init_args.fault"
+TINY = {"data.steps_per_task": 5, "data.batch_size": 16, "eval.num_samples": 50, "trainer.accelerator": "cpu"}
+SMALL = TINY | {"model.network.init_args.hidden_sizes": [16]}
+UNRELIABLE = TINY | {"model.network": "tests.models.Unreliable"}
+
+
+def write(**content):
+    Path("sweep.yaml").write_text(yaml.safe_dump({"set": SMALL} | content, sort_keys=False))
+
+
+def sweep(*args, out="out", code=0, where="--workers=0"):
+    assert main(["sweep", "--config=sweep.yaml", f"--out={out}", where, *args]) == code
+    return pd.read_csv(f"{out}/results.csv")
+
+
+def load(name):
+    return SweepSpec(CONFIGS / f"sweeps/{name}.yaml", {}, {}, None)
+
+
+@pytest.fixture
+def trained(monkeypatch):
+    jobs, real = [], worker.run
+    monkeypatch.setattr(worker, "run", lambda job: jobs.append(job) or real(job))
+    return jobs
+
+
+@pytest.mark.parametrize(("name", "count"), [("constant", 15), ("cyclic", 1200), ("plateau", 3200), ("comparison", 3)])
+def test_the_thesiss_sweeps(name, count):
+    settings = load(name).grid_settings()
+    assert len({str(setting.values) for setting in settings}) == count
+    assert all(setting.merged()["eval.resample"] for setting in settings)
+
+
+@pytest.mark.parametrize("path", sorted((CONFIGS / "sweeps").iterdir()), ids=lambda path: path.stem)
+def test_every_shipped_sweep_runs(path):
+    content = yaml.safe_load(path.read_text().replace("../", f"{CONFIGS}/").replace("[2500]", "[5]"))
+    content.pop("rerun", None)
+    if "search" in content:
+        content["search"]["trials"] = 1
+    write(
+        **content | {"set": content.get("set", {}) | SMALL, "seeds": 1} | ({} if "search" in content else {"sample": 1})
+    )
+    assert len(sweep()) == 1
+
+
+def test_a_run_is_what_fit_gives_and_is_not_trained_twice(trained, capsys):
+    write(seeds=2, grid=[{LR: [0.1, 0.3]}, {LR: [0.3]}])
+    results = sweep()
+    assert results[[LR, "seed"]].to_numpy().tolist() == [[0.1, 0], [0.1, 1], [0.3, 0], [0.3, 1]]
+    printed = [line.split()[0] for line in capsys.readouterr().out.splitlines() if line.startswith("lr=")]
+    assert printed == [f"lr={lr}" for lr in results.groupby(LR).smoothed_objective.mean().sort_values().index[::-1]]
+    run = Path("out", results.run[3])
+    assert (fit(f"--config={run}/config.yaml", small=False) / "curves.csv").read_text() == (
+        run / "curves.csv"
+    ).read_text()
+    by_hand = fit(
+        *(f"--{k}={v}" for k, v in SMALL.items()), f"--{LR}=0.3", "--seed_everything=1", "--threads=1", small=False
+    )
+    assert metrics(by_hand)["gaps"] == metrics(run)["gaps"]
+    assert results.objective[3] == metrics(by_hand)["objective"]
+
+    assert sweep().equals(results)
+    assert len(trained) == 4
+    write(seeds=3, grid={LR: [0.1, 0.2, 0.3]})
+    assert len(sweep()) == len(trained) == 9
+
+
+def test_edits_to_the_base_the_network_or_the_threads_are_never_served_stale(trained):
+    network = "from torch import nn\nclass Net(nn.Sequential):\n"
+    network += "    def __init__(self):\n        super().__init__(nn.Flatten(), nn.Linear(784, 10))\n"
+    Path("edited_network.py").write_text(network)
+    Path("base.yaml").write_text("model: {network: edited_network.Net}\ndata: {rotations: [0, 9]}")
+    write(base="base.yaml", set=TINY)
+    sweep()
+    Path("base.yaml").write_text("# a comment changes nothing\n" + Path("base.yaml").read_text())
+    assert len(sweep()) == len(trained) == 1
+    Path("base.yaml").write_text(Path("base.yaml").read_text().replace("9", "90"))
+    assert (len(sweep()), len(trained)) == (1, 2)
+    Path("edited_network.py").write_text(network + "# edited")
+    assert (len(sweep()), len(trained)) == (1, 3)
+    assert (len(sweep("--threads=2")), len(trained)) == (1, 4)
+
+
+def test_the_best_run_again_on_fresh_seeds_and_divergence_ranks_last(capsys):
+    write(seeds=2, grid={LR: [1e30, 0.001, 0.3]}, rerun={"best": 1, "seeds": 3})
+    results = sweep()
+    best = results[results.stage == "grid"].groupby(LR).smoothed_objective.mean().idxmax()
+    assert results[results.stage == "rerun"][[LR, "seed"]].to_numpy().tolist() == [
+        [best, 1000],
+        [best, 1001],
+        [best, 1002],
+    ]
+    rows = [line for line in capsys.readouterr().out.splitlines() if line.startswith("lr=")]
+    assert rows[2].startswith("lr=1e+30")
+    assert rows[2].endswith("2 diverged")
+
+
+def test_a_failed_run_is_recorded_and_retried(capsys):
+    Path("raise").touch()
+    write(set=UNRELIABLE, grid={FAULT: ["raise", "=1+1"]})
+    assert sweep(code=1)[FAULT].tolist() == ["'=1+1"]
+    assert "1 failed" in capsys.readouterr().out
+    assert "RuntimeError: unreliable" in next(Path("out/failed").iterdir()).read_text()
+    Path("raise").unlink()
+    assert len(sweep()) == 2
+    assert not list(Path("out/failed").iterdir())
+
+
+def test_samples_are_seeded_and_nested():
+    write(grid={f"key{index}": list(range(100)) for index in range(8)})
+    few, more = (
+        [s.values for s in SweepSpec(Path("sweep.yaml"), {"sample": n}, {}, None).grid_settings()] for n in (5, 9)
+    )
+    assert len(more) == 9
+    assert all(values in more for values in few)
+
+
+def test_a_dry_run_writes_nothing(capsys):
+    write(seeds=3, grid={LR: [0.1, 0.2]})
+    assert main(["sweep", "--config=sweep.yaml", "--out=out", "--workers=0", "--dry-run"]) == 0
+    assert "= 6 runs" in capsys.readouterr().out
+    assert not Path("out").exists()
+
+
+@pytest.mark.parametrize(
+    ("content", "named"),
+    [
+        ({"grid": {LR: [0.1, -1]}}, "With lr=-1"),
+        ({"grid": {LR: [0.1, "fast"]}}, "With lr=fast"),
+        ({"grid": {"data.rotation": [[0]]}}, "Did you mean data.rotations"),
+        ({"grid": {LR: []}}, LR),
+        ({"grid": {"seed_everything": [1]}}, "`seeds`"),
+        ({"grid": {"trainer.devices": [2]}}, "one device"),
+        ({"grid": {"trainer.max_steps": [2]}}, "unfinished"),
+        ({"grid": {f"key{index}": list(range(100)) for index in range(8)}}, "limit is 100,000"),
+        ({"base": f"{CONFIGS}/plateau.yaml", "grid": {"model.lr_scheduler.min_lr": [0.1, 5]}}, "min_lr=5"),
+        ({"Grid": {}}, "unknown key 'Grid'"),
+        ({"base": "missing.yaml"}, "missing.yaml"),
+        ({"seeds": 0}, "seeds"),
+        ({"seeds": [1], "rerun": {"seeds": [1]}}, "fresh"),
+        ({"rank_by": "luck"}, "smoothed_objective"),
+        ({"search": {"trials": 2, "ranges": {LR: {"low": 0, "high": 1, "log": True}}}}, "above 0"),
+        ({"search": {"trials": 2, "ranges": {LR: {"low": -1.0, "high": 1.0}}}}, "With lr=-1"),
+    ],
+)
+def test_everything_is_checked_before_the_first_run(content, named, capsys, trained):
+    write(**content)
+    assert named in error_of(capsys, "sweep", "--config=sweep.yaml", "--out=out", "--workers=0")
+    assert not trained
+
+
+def test_a_search_resumes_and_scores_on_held_out_images(trained):
+    ranges = {LR: {"low": 0.01, "high": 1.0, "log": True}, "data.rotations": [[0, 10], [0, 90]]}
+    write(search={"trials": 2, "ranges": ranges})
+    first = sweep()
+    write(search={"trials": 4, "ranges": ranges}, rerun={"best": 1, "seeds": 1})
+    results = sweep()
+    assert results[:2].equals(first)
+    assert (len(trained), results[LR].nunique(), results[LR].between(0.01, 1).all()) == (5, 4, True)
+    holdouts = [yaml.safe_load(Path("out", run, "config.yaml").read_text())["data"]["holdout"] for run in results.run]
+    assert holdouts == [0.1, 0.1, 0.1, 0.1, 0]
+
+
+@pytest.mark.parametrize(
+    ("base", "grid", "seeds", "options"),
+    [
+        ("constant", {LR: [0.1, 1e30, 0.3]}, 2, {}),
+        ("cyclic", {"model.lr_scheduler.step_size_up": [1, 2]}, 1, {"eval.resample": True, "eval.seen_only": False}),
+        ("plateau", {"model.lr_scheduler.patience": [0, 1]}, 2, {"data.replay": "buffer"}),
+    ],
+)
+def test_stacked_runs_match_separate_runs(base, grid, seeds, options):
+    write(base=f"{CONFIGS}/{base}.yaml", grid=grid, seeds=seeds, set=SMALL | options)
+    separate, stacked = sweep(out="a"), sweep("--engine=stacked", out="b")
+    assert (set(separate.engine), set(stacked.engine)) == ({"single"}, {"stacked"})
+    assert len(stacked) == 2 * seeds
+    for one, other in zip(separate.run, stacked.run, strict=True):
+        np.testing.assert_allclose(curves(f"b/{other}"), curves(f"a/{one}"), rtol=1e-4)
+        assert Path("a", one, "config.yaml").read_text() == Path("b", other, "config.yaml").read_text()
+    assert sorted(metrics(run)["status"] for run in Path("a/runs").iterdir()) == sorted(
+        metrics(run)["status"] for run in Path("b/runs").iterdir()
+    )
+
+
+def test_what_cannot_be_stacked_runs_singly():
+    write(grid={"model.optimizer.momentum": [0, 0.5]})
+    assert sweep("--engine=stacked").engine.tolist() == ["stacked", "single"]
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 90
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def test_a_killed_sweep_loses_nothing_and_a_second_copy_is_refused(capsys, trained):
+    write(seeds=12)
+    process = subprocess.Popen(
+        [sys.executable, "-m", "stabgap_pl", "sweep", "--config=sweep.yaml", "--out=out", "--workers=2"]
+    )
+    try:
+        wait_for(lambda: Path("out/sweep.json").exists())
+        assert "Another sweep" in error_of(capsys, "sweep", "--config=sweep.yaml", "--out=out", "--workers=0")
+        wait_for(lambda: len(list(Path("out").glob("runs/*"))) >= 2)
+    finally:
+        process.kill()
+        process.wait()
+    done = len(list(Path("out").glob("runs/*")))
+    assert sweep().seed.tolist() == [*range(12)]
+    assert len(trained) == 12 - done
+
+
+def test_a_worker_that_dies_costs_nothing(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    Path("die_once").touch()
+    write(set=UNRELIABLE, grid={FAULT: ["die_once", "none"]})
+    assert len(sweep(where="--workers=1")) == 2
+    assert not Path("die_once").exists()
+
+
+def test_a_dask_cluster_with_no_shared_folder_survives_a_killed_worker(tmp_path):
+    from distributed import Client
+
+    def start(name, *args):
+        (tmp_path / name).mkdir()
+        command = [
+            sys.executable,
+            "-m",
+            "dask",
+            *args,
+            "--host=127.0.0.1",
+            "--no-dashboard",
+            "--dashboard-address=127.0.0.1:0",
+        ]
+        return subprocess.Popen(
+            [*command, f"--scheduler-file={tmp_path}/dask.json"], cwd=name, env=os.environ | {"PYTHONPATH": str(ROOT)}
+        )
+
+    processes = [
+        start("scheduler", "scheduler", "--port=0"),
+        *(start(name, "worker", "--no-nanny", "--nthreads=2") for name in "ab"),
+    ]
+    try:
+        Path("a/die").touch()
+        with Client(scheduler_file="dask.json", set_as_default=False, timeout=60) as client:
+            client.wait_for_workers(2, timeout=60)
+            address = client.scheduler.address
+        write(set=UNRELIABLE | {FAULT: "die"}, seeds=6)
+        on_cluster = sweep(where=f"--scheduler={address}")
+        assert [process.poll() for process in processes] == [None, -9, None]
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()
+    assert len(on_cluster) == 6
+    assert on_cluster.equals(sweep(out="local"))

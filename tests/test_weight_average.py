@@ -1,0 +1,93 @@
+import copy
+import itertools
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+from stabgap_pl import MLP, PerIterationEvalCallback, TaskStreamDataModule, WeightAverageCallback
+from stabgap_pl.cli.main import main
+from stabgap_pl.errors import InputError
+from tests.models import Net, accuracy, eval_sets, fit_tasks, loader, trainer
+from tests.runs import curves, fit, metrics, scalars
+from tests.test_resume import assert_same_run, resume
+
+
+def plain_loop():
+    network = Net().network
+    average, optimizer = copy.deepcopy(network), torch.optim.SGD(network.parameters(), lr=0.3)
+    rows = [[accuracy(network, one) for one in eval_sets()] * 2]
+    for step, (inputs, targets) in enumerate(itertools.chain(*map(loader, range(3)))):
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(network(inputs), targets).backward()
+        optimizer.step()
+        for mean, live in zip(average.parameters(), network.parameters(), strict=True):
+            mean.data = 0.8 * mean.data + 0.2 * live.data if step else live.data.clone()
+        rows.append([accuracy(weights, one) for weights in (average, network) for one in eval_sets()])
+    return network, average, rows
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_the_average_is_evaluated_across_fits_and_training_is_untouched(order):
+    average = WeightAverageCallback(0.8)
+    model = fit_tasks(Net(), *[average, PerIterationEvalCallback(eval_sets(), record_raw=True)][::order])
+    network, averaged, rows = plain_loop()
+    assert list(curves("."))[4:] == ["task_1", "task_2", "task_3", "raw_task_1", "raw_task_2", "raw_task_3"]
+    np.testing.assert_array_equal(curves(".").iloc[:, 4:], rows)
+    assert all(torch.equal(*pair) for pair in zip(model.parameters(), network.parameters(), strict=True))
+    torch.testing.assert_close([*average.averaged_state_dict(model).values()], [*averaged.state_dict().values()])
+
+    inputs = eval_sets()[0].tensors[0]
+    torch.testing.assert_close(trainer(average).predict(model, DataLoader(inputs, 101))[0], averaged(inputs).detach())
+    assert torch.equal(model.network[0].weight, network[0].weight)
+    trainer(average).fit(model, loader(0))  # nothing made under inference mode is left to break training
+
+
+def test_accumulated_batches_are_one_update():
+    average = WeightAverageCallback()
+    fit_tasks(Net(), average, accumulate_grad_batches=3)
+    assert average.state_dict()["updates"] == 6
+
+
+def test_a_widened_head_keeps_the_average_of_its_old_rows():
+    model, average = Net(), WeightAverageCallback(0.8)
+    fit_tasks(model, average, count=1)
+    before = average.averaged_state_dict(model)
+    model.network[2] = nn.Linear(16, 5)
+    after = average.averaged_state_dict(model)
+    assert torch.equal(after["network.0.weight"], before["network.0.weight"])
+    assert torch.equal(after["network.2.weight"], torch.cat([before["network.2.weight"], model.network[2].weight[3:]]))
+
+
+def test_another_module_and_raw_curves_without_an_average_are_refused():
+    average = WeightAverageCallback()
+    fit_tasks(Net(), average, count=1)
+    with pytest.raises(InputError, match=r"reset\(\)"):
+        fit_tasks(Net(), average)
+    with pytest.raises(InputError, match="WeightAverageCallback"):
+        fit_tasks(Net(), PerIterationEvalCallback(eval_sets(), record_raw=True))
+
+
+def test_the_average_is_resumed_tested_and_saved(capsys):
+    options = ["--ema.decay=0.9", "--eval.record_raw=true", "--eval.num_samples=null", "--eval.seen_only=true"]
+    alone = fit(*options)
+    run = resume(fit(*options, "--trainer.max_steps=12"))
+    assert_same_run(run, alone)
+    assert len(scalars(run)["accuracy/raw_task_2"]) == 25
+    final = metrics(run)["final_accuracy"][-1]
+    assert final[0] != curves(run).raw_task_1.iloc[-1]
+
+    capsys.readouterr()
+    assert main(["test", f"--ckpt_path={run}/checkpoints/last.ckpt"]) == 0
+    printed = [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines() if line.startswith("task_")]
+    assert printed == pytest.approx(final, abs=0.011)
+
+    network = MLP(hidden_sizes=[24])
+    network.load_state_dict(torch.load(run / "averaged_network.pt", weights_only=True))
+    images, labels = TaskStreamDataModule().tasks("test").take(torch.arange(10_000))
+    assert (network(images).argmax(1) == labels).sum().item() / 100 == pytest.approx(final[0], abs=0.011)
+
+    assert main(["analyze", str(run), "--columns", "raw_task_1", "--plot", "raw.png"]) == 0
+    assert f"{curves(run).raw_task_1[12]:.2f}" in capsys.readouterr().out

@@ -7,7 +7,9 @@ model:
       hidden_sizes: [400, 400]
   optimizer:
     class_path: torch.optim.SGD
-  lr_scheduler:  # sets the optimizer's LR
+    init_args:
+      lr: 0.05  # the scheduler replaces it
+  lr_scheduler:
     class_path: torch.optim.lr_scheduler.CyclicLR
     init_args:
       base_lr: 0.05

@@ -88,7 +88,8 @@ def test_files_as_people_save_them(text, capsys):
         (table(), ["--switches", 2, "--window", 0], "window"),
         (table(), ["--switches", 2, "--plot", "c.csv"], ".png"),
         ("", [], "header"),
-        ("step,acc\n", ["--switches", 2], "none"),
+        ("step,acc\n", ["--switches", 2], "no rows"),
+        (table("step,acc_0,acc_1,acc_2", "{0},,{1},{2}"), ["--switches", 2], "no numbers in 'acc_0'"),
     ],
     ids=lambda value: repr(value)[:30],
 )

@@ -126,7 +126,7 @@ def test_plain_runs_are_grouped_by_config_and_counted_once():
     report("lightning_logs", "--top=1")
     assert {name: (row["runs"], row["left out"]) for name, row in table("all_settings").items()} == {
         "lr=0.2": ("2", "none"),
-        "lr_scheduler=CyclicLR, lr=0.001": ("1", "none"),
+        "lr_scheduler=CyclicLR, lr=0.05": ("1", "none"),
         "lr=0.1": ("0", "1 unfinished"),
     }
 

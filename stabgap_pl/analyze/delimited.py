@@ -37,9 +37,12 @@ def read_delimited(path: Path, step_column: str | None) -> Source:
         present = np.isfinite(values)
         return _whole_steps(steps[present], step_name, path), values[present]
 
-    names = [name for name in table if name != step_name and table[name].notna().any()]
+    if table.empty:
+        raise InputError(f"{path} has a header but no rows.")
+    # An empty column number 0 stays, to be refused: without it the other tasks would all move up by one.
+    names = [n for n in table.columns if n != step_name and (table[n].notna().any() or "0" in words(n))]
     origin = _origin(path, table, step_name, steps)
-    return Source(path, names, read, origin, _diverged_column(table, names, steps, origin))  # type: ignore[arg-type]
+    return Source(path, names, read, origin, _diverged_column(table, names, steps, origin))
 
 
 def _parse(path: Path, step_column: str | None) -> tuple[pd.DataFrame, str]:

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from stabgap_pl.callbacks.boundaries import TaskAwareCallback, TaskBoundaries, T
 from stabgap_pl.callbacks.eval_batches import Sampling
 from stabgap_pl.callbacks.eval_sets import EvalSets, open_eval_sets
 from stabgap_pl.callbacks.evaluator import Evaluator
+from stabgap_pl.callbacks.handover import ContinuingCallback
 from stabgap_pl.callbacks.output import RecordObserver, RunOutput
 from stabgap_pl.callbacks.publishing import Publisher
 from stabgap_pl.callbacks.record import SCORES, Record
@@ -32,7 +33,7 @@ from stabgap_pl.run_files import FORMAT_VERSION, check_format
 from stabgap_pl.seeding import global_seed
 
 
-class PerIterationEvalCallback(TaskAwareCallback):
+class PerIterationEvalCallback(TaskAwareCallback, ContinuingCallback):
     """Evaluate every task before the first update and after each one, without changing training.
 
     Args:
@@ -126,14 +127,6 @@ class PerIterationEvalCallback(TaskAwareCallback):
     def reset(self) -> None:
         """Start another task sequence. The files of this one stay."""
         self._start_sequence(dirpath_may_be_taken=True)
-
-    def continue_from(self, checkpoint: str | os.PathLike[str] | Mapping[str, Any]) -> None:
-        """Carry on the curves in the Lightning checkpoint of an earlier task, which another process trained."""
-        loaded = checkpoint if isinstance(checkpoint, Mapping) else torch.load(checkpoint, "cpu", weights_only=True)
-        states = loaded.get("callbacks", {})
-        if not states.get(self.state_key):
-            raise InputError(f"The checkpoint has no state of {self.state_key}; it has {', '.join(states) or 'none'}.")
-        self.load_state_dict(states[self.state_key])
 
     def prepare_fit(self, trainer: Trainer, module: LightningModule) -> None:
         checks.check_strategy(trainer)

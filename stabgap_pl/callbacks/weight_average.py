@@ -9,18 +9,19 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from stabgap_pl.callbacks import checks
 from stabgap_pl.callbacks.boundaries import callbacks_of
+from stabgap_pl.callbacks.handover import ContinuingCallback
 from stabgap_pl.callbacks.updates import StepWatcher
 from stabgap_pl.errors import InputError
 
 
-class WeightAverageCallback(Callback):
+class WeightAverageCallback(ContinuingCallback):
     """Keep an exponential moving average of the weights, across tasks and fits. Training is not changed.
 
     The average is what PerIterationEvalCallback, `test` and `predict` see. Buffers are the live model's.

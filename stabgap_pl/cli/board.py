@@ -18,7 +18,8 @@ def board(args: list[str]) -> int:
         raise InputError(f"There is no folder {options.dir}.")
     url = _launch(options.dir or Path("lightning_logs"), options.host, options.port)
     # TensorBoard's own smoothing would flatten the dip.
-    print(f"TensorBoard is at {url}?smoothing=0#timeseries (Ctrl-C stops it)", flush=True)
+    print(f"TensorBoard is at {url}?smoothing=0#timeseries (Ctrl-C stops it)")
+    print('To follow a run, press its reload arrow, or tick "Reload data" under its gear icon.', flush=True)
     threading.Event().wait()
     return 0
 

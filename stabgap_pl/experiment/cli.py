@@ -125,7 +125,8 @@ class Experiment(LightningCLI):
         if self.saved_run is not None:
             defaults = self.saved_run.defaults(keep_callbacks="trainer.callbacks+" not in self._given_keys)
             args = [f"--config={json.dumps(defaults)}", *args]
-        self.config = parser.parse_args(args)
+        with blaming("Cannot read the config"):
+            self.config = parser.parse_args(args)
         check_count("seed_everything", self.config.seed_everything, least=0, most=2**32 - 1)
         #: The config as plain data; it repeats the run from its start.
         self.settings: dict[str, Any] = yaml.safe_load(parser.dump(self.config, skip_none=False))

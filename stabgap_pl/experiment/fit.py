@@ -111,6 +111,12 @@ def _present(experiment: Experiment, folder: Path) -> None:
 def _log_hyperparameters(experiment: Experiment, summary: dict[str, Any]) -> None:
     settings = {key: value for key, value in flatten(experiment.settings).items() if key.startswith(RESULT_KEYS)}
     parameters = {key.replace(".init_args", ""): value for key, value in settings.items() if value is not None}
+    parameters |= {  # the tab opens with the first five columns, and capitals sort first
+        "LR": settings.get("model.optimizer.init_args.lr"),
+        "Optimizer": settings.get("model.optimizer.class_path", "").rpartition(".")[2],
+        "Schedule": settings.get("model.lr_scheduler.class_path", "constant").rpartition(".")[2],
+        "Seed": parameters.pop("seed_everything"),
+    }
     metrics = {f"hparams/{name}": summary[name] for name in RUN_METRICS if summary[name] is not None}
     for logger in experiment.trainer.loggers:
         if isinstance(logger, TensorBoardLogger):

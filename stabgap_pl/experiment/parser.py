@@ -26,7 +26,7 @@ CALLBACK_SECTIONS = {
     "checkpoint": LastCheckpoint,
 }
 _NOISE = re.compile(
-    r"Does not validate against|Subtypes:|Errors:|Given value type|Given value: (Namespace|NestedArg)"
+    r"Does not validate against|Subtypes:|Errors:|Given value type|Given value: (Namespace|NestedArg|\{)"
     r"|Expected a path but|Expected a <class 'NoneType'>"
 )
 _REWORDINGS = (

@@ -77,10 +77,12 @@ def _by_config(runs: list[Run]) -> list[Group]:
 
 
 def _telling_values(config: dict[str, Any], configs: list[dict[str, Any]]) -> dict[str, Any]:
-    """The values that differ among the configs that have their key, and each class that not all share."""
-    return {
-        key: value
-        for key, value in config.items()
-        if any(other.get(key, None if key.endswith("class_path") else value) != value for other in configs)
-        and value is not None
-    }
+    """The values in which it differs from another config. A class's arguments count only within that class."""
+
+    def differs(key: str, other: dict[str, Any]) -> bool:
+        owner, is_argument, _ = key.partition(".init_args.")
+        comparable = not is_argument or other.get(f"{owner}.class_path") == config.get(f"{owner}.class_path")
+        return comparable and other.get(key) != config[key]
+
+    telling = (key for key in config if any(differs(key, other) for other in configs))
+    return {key: config[key] for key in telling if (key, config[key]) != ("model.lr_scheduler", None)}

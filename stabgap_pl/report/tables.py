@@ -91,7 +91,7 @@ def _evaluation(group: Group) -> str:
     config = config_of(group.finished[0]) if group.finished else {}
     if not config:
         return "-"
-    images = "held-out" if config["data.holdout"] else "test"
+    images = "held-out" if config.get("data.holdout") else "test"
     if config["eval.num_samples"] is None:
         return f"all {images}"
     return f"{config['eval.num_samples']} {images}, {'resampled' if config['eval.resample'] else 'fixed'}"

@@ -37,6 +37,9 @@ def trend_pictures(study: Study) -> Iterator[Picture]:
 
 
 def _swept_numbers(groups: list[Group]) -> Iterator[tuple[str, ByValue]]:
+    # Runs that no sweep laid out are a series only if they differ in nothing but numbers.
+    if any(type(value) not in (int, float) for g in groups if g.stage == "runs" for value in g.values.values()):
+        return iter(())
     by_key: defaultdict[str, ByValue] = defaultdict(dict)
     for group in groups:
         for key, value in group.values.items():

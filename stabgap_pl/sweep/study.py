@@ -42,6 +42,8 @@ def run_sweep(spec: SweepSpec, folder: SweepFolder, workers: Workers, engine: En
             if best:
                 runner.run([spec.setting(group.values, is_rerun=True) for group in best], spec.rerun_seeds, "rerun")
     _print_outcome(runner.groups, spec.rank_by, folder)
+    if spec.search and settings[0].merged()["data.holdout"]:
+        print("Trials were scored on held-out training images, not on the test set.")
     return int(any(run.status == "failed" for group in runner.groups for run in group.runs))
 
 

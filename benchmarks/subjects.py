@@ -1,0 +1,90 @@
+"""stabgap's side of each comparison. Each function returns seconds a step."""
+
+import time
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch.nn import functional
+from torch.utils.data import DataLoader, TensorDataset
+
+from stabgap_pl import GapMetricsCallback, PerIterationEvalCallback, SmallCNN
+from stabgap_pl.cli.main import main
+from stabgap_pl.data.mnist import load_mnist
+
+_marks = []
+
+
+class Stopwatch(Callback):
+    """Times from the end of the first step to the end of training; start-up is timed apart."""
+
+    def on_train_batch_end(self, *_):
+        if not _marks:
+            _marks.append(time.perf_counter())
+
+    def on_train_end(self, *_):
+        _marks[1:] = [time.perf_counter()]
+
+
+def fit(steps, tasks=3, args=()):
+    """The real command, with its logger, progress bar and checkpoints."""
+    length = [f"--data.steps_per_task={steps // tasks}", f"--data.num_tasks={tasks}", "--trainer.accelerator=cpu"]
+    if main(["fit", *args, *length, "--trainer.callbacks+=benchmarks.subjects.Stopwatch"]) != 0:
+        raise RuntimeError("fit failed")
+    return (_marks[1] - _marks[0]) / (steps - 1)
+
+
+class ForeignCNN(LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.network = SmallCNN()
+
+    def forward(self, images):
+        return self.network(images)
+
+    def training_step(self, batch):
+        return functional.cross_entropy(self(batch[0]), batch[1])
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.05)
+
+
+class HandWrittenEvaluation(Callback):
+    def __init__(self, sets):
+        self.sets = [[part.split(250) for part in one[:2000]] for one in sets]
+        self.curves = []
+
+    @torch.no_grad()
+    def on_train_batch_end(self, trainer, module, *_):
+        module.eval()
+        self.curves.append(
+            [sum((module(x).argmax(1) == y).sum() for x, y in zip(*one, strict=True)).item() for one in self.sets]
+        )
+        module.train()
+
+
+def foreign_cnn(steps, by_hand=False):
+    images, labels = load_mnist("test")
+    sets = [TensorDataset(images.rot90(turns, (2, 3)).contiguous() / 255, labels) for turns in range(3)]
+    callbacks = [HandWrittenEvaluation(sets)] if by_hand else [PerIterationEvalCallback(sets), GapMetricsCallback()]
+    model, quiet = (
+        ForeignCNN(),
+        {"enable_progress_bar": False, "enable_model_summary": False, "enable_checkpointing": False},
+    )
+    for one in sets:
+        trainer = Trainer(accelerator="cpu", max_steps=steps // 3, callbacks=[*callbacks, Stopwatch()], **quiet)
+        trainer.fit(model, DataLoader(one, 128, shuffle=True))
+    return (_marks[1] - _marks[0]) / (steps - 1)
+
+
+def checkpoint_share():
+    """Not a time, but the share of a default run that goes to saving checkpoints."""
+    seconds, save = [], Trainer.save_checkpoint
+
+    def timed(*args, **kwargs):
+        start = time.perf_counter()
+        save(*args, **kwargs)
+        seconds.append(time.perf_counter() - start)
+
+    Trainer.save_checkpoint = timed
+    total = 1500 * fit(1500)
+    return sum(seconds) / total

@@ -27,5 +27,5 @@ install: $(INSTALLED)
 $(INSTALLED): pyproject.toml
 	@echo "Installing into .venv; the first time takes a few minutes."
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --editable '.[dev,dask,search]'
 	touch $@

@@ -138,6 +138,15 @@ def test_resume_in_a_foreign_model(crash_after, plain):
     assert [step for step, _ in scalars("lightning_logs/version_1")["accuracy/task_3"]] == [*range(19)]
 
 
+def test_a_new_fit_cannot_pass_an_interrupted_task_off_as_complete():
+    model, evaluate = Net(), PerIterationEvalCallback(eval_sets(2))
+    with pytest.raises(RuntimeError, match="crash"):
+        fit_tasks(model, evaluate, Crash(3))
+    with pytest.raises(InputError, match="interrupted in task 1"):
+        fit_tasks(model, evaluate)
+    assert metrics(".")["status"] == "running"
+
+
 def test_a_resume_with_other_samples_is_refused():
     first = trainer(PerIterationEvalCallback(eval_sets(), num_samples=50))
     first.fit(Net(), loader(0))

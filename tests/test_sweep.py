@@ -92,9 +92,12 @@ def test_edits_to_the_base_the_network_or_the_threads_are_never_served_stale(tra
     Path("base.yaml").write_text("# a comment changes nothing\n" + Path("base.yaml").read_text())
     assert len(sweep()) == len(trained) == 1
     Path("base.yaml").write_text(Path("base.yaml").read_text().replace("9", "90"))
-    assert (len(sweep()), len(trained)) == (1, 2)
-    Path("edited_network.py").write_text(network + "# edited")
-    assert (len(sweep()), len(trained)) == (1, 3)
+    before = sweep()
+    assert (len(before), len(trained)) == (1, 2)
+    Path("edited_network.py").write_text(network.replace("10))", "10), nn.Tanh())"))
+    edited = sweep()
+    assert (len(edited), len(trained)) == (1, 3)
+    assert edited.anytime_accuracy[0] != before.anytime_accuracy[0]
     assert (len(sweep("--threads=2")), len(trained)) == (1, 4)
 
 

@@ -60,6 +60,7 @@ class PerIterationEvalCallback(TaskAwareCallback, ContinuingCallback):
     _record: Record | None
     _loaded: dict[str, Any] | None
     _parameters: list[torch.nn.Parameter]
+    _interrupted: bool
 
     def __init__(
         self,
@@ -141,6 +142,12 @@ class PerIterationEvalCallback(TaskAwareCallback, ContinuingCallback):
         self._parameters = list(pl_module.parameters())
         self._open_record(trainer, pl_module)
         self._boundaries.start_fit(trainer)
+        if self._interrupted and not self._boundaries.is_marked(trainer, pl_module):
+            raise InputError(
+                f"The last fit was interrupted in task {self.record.task}, which a new fit would count as complete. "
+                "Resume it with fit(ckpt_path=...), or call reset() to start again."
+            )
+        self._interrupted = False
         self._updates, self._first_batch = UpdateWatcher(), True
         self._planned_updates = getattr(getattr(trainer, "datamodule", None), "planned_updates", None)
         others = callbacks_of(trainer)
@@ -182,6 +189,7 @@ class PerIterationEvalCallback(TaskAwareCallback, ContinuingCallback):
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._updates.end_batch()
+        self._interrupted = self._record is not None and self._record.task_is_open
 
     def state_dict(self) -> dict[str, Any]:
         if self._loaded is not None or self._record is None:
@@ -198,7 +206,7 @@ class PerIterationEvalCallback(TaskAwareCallback, ContinuingCallback):
         if state_dict and not self._only_evaluating:
             check_format(state_dict.get("format_version"), "The checkpoint")
             # Applied when the fit starts, once the evaluation sets are known.
-            self._loaded, self._parameters = state_dict, []
+            self._loaded, self._parameters, self._interrupted = state_dict, [], False
 
     def _start_sequence(self, dirpath_may_be_taken: bool) -> None:
         self._output = RunOutput(dirpath_may_be_taken)
@@ -208,6 +216,7 @@ class PerIterationEvalCallback(TaskAwareCallback, ContinuingCallback):
         self._loaded = None
         self._parameters = []
         self._warned_unmarked = False
+        self._interrupted = False
 
     def _open_record(self, trainer: Trainer, module: LightningModule) -> None:
         loaded = self._loaded

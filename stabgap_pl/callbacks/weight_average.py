@@ -74,6 +74,7 @@ class WeightAverageCallback(ContinuingCallback):
         if not self.allow_new_module:
             checks.check_same_module(list(self._live.values()), pl_module)
         self._steps = StepWatcher()
+        self._catch_up(pl_module)
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
         self._steps.start_batch(trainer)

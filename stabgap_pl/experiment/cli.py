@@ -64,7 +64,7 @@ class Experiment(LightningCLI):
             logging.getLogger(name).setLevel(logging.WARNING)
         self.command, self._headless = command, headless
         self._given_keys, self.saved_run = _look_ahead(args, base or {})
-        args = [f"--config={json.dumps(base)}", *args] if base else args
+        args = [f"--config={json.dumps(base, default=str)}", *args] if base else args
         super().__init__(
             Classifier,
             TaskStreamDataModule,

@@ -32,7 +32,8 @@ class Outcome:
 
 def describe(outside_inputs: list[str]) -> tuple[dict[str, Any], dict[str, str]]:
     with _worker() as worker:
-        return worker.environment(), {name: worker.fingerprint(name) for name in outside_inputs}
+        environment, fingerprints = worker.describe(outside_inputs)
+        return environment, fingerprints
 
 
 def check(family: list[Setting]) -> list[Checked]:

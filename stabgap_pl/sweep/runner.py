@@ -1,5 +1,6 @@
 """Bringing a sweep's folder up to date with its settings."""
 
+import sys
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -69,6 +70,8 @@ class Runner:
         identities = self.identities(settings)
         unchecked = {id(s): name for s, name in zip(settings, identities, strict=True) if name not in self._checked}
         families = _in_families((s for s in settings if id(s) in unchecked), lambda s: s, _SETTINGS_CHECKED_AT_ONCE)
+        if len(unchecked) > _SETTINGS_CHECKED_AT_ONCE:
+            print(f"Checking {len(unchecked):,} settings ...", file=sys.stderr)
         errors, messages = {}, set()
         for family, future in self.workers.completed(jobs.check, families):
             for setting, result in zip(family, future.result(), strict=True):
@@ -115,6 +118,8 @@ class Runner:
 
     def _train(self, missing: list[Job], owners: dict[str, tuple[Group, Run]]) -> None:
         results = self._write_results()
+        if missing:
+            self._progress.refresh()
         if self._engine.name == "stacked":
             size = min(self._engine.stack_size, -(-len(missing) // self.workers.size))
             function, batches = jobs.run_stacked, _in_families(missing, lambda job: job.setting, size)

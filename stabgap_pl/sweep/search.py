@@ -39,7 +39,10 @@ def run_search(spec: SweepSpec, search: Search, runner: Runner) -> None:
     while len(points) < search.trials:
         study.sampler = optuna.samplers.TPESampler(seed=search.seed + len(points))
         count = min(-(-runner.workers.size // len(spec.seeds)), search.trials - len(points))
-        batch = [study.ask(distributions).params for _ in range(count)]
+        asked = [study.ask(distributions) for _ in range(count)]
+        batch = [trial.params for trial in asked]
+        for trial in asked:  # `run` adds them with their results; left open, they would mislead the sampler
+            study.tell(trial, state=optuna.trial.TrialState.FAIL)
         points += batch
         run(batch)
 

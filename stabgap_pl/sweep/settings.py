@@ -66,7 +66,10 @@ class Job:
 
 
 def as_arguments(overrides: dict[str, Any]) -> list[str]:
-    return [f"--{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in overrides.items()]
+    return [
+        f"--{key}={value if isinstance(value, str) else json.dumps(value, default=str)}"
+        for key, value in overrides.items()
+    ]
 
 
 def digest(value: Any) -> str:

@@ -5,7 +5,6 @@ import traceback
 import warnings
 from dataclasses import replace
 from importlib.metadata import version
-from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -15,39 +14,24 @@ import yaml
 
 from stabgap_pl.callbacks.checks import describe_environment
 from stabgap_pl.errors import InputError
-from stabgap_pl.experiment.cli import Experiment, find_user_modules
+from stabgap_pl.experiment.cli import Experiment
 from stabgap_pl.experiment.fit import train
 from stabgap_pl.experiment.preflight import check_fit, check_schedule
 from stabgap_pl.experiment.schedules import ScheduleVariants
 from stabgap_pl.run_files import CONFIG_FILE, CurvesWriter, read_metrics, write_metrics
 from stabgap_pl.sweep import stacked
+from stabgap_pl.sweep.fingerprints import fingerprint, forget_if_edited
 from stabgap_pl.sweep.jobs import Checked, Outcome
-from stabgap_pl.sweep.settings import Job, Setting, as_arguments, digest
+from stabgap_pl.sweep.settings import Job, Setting, as_arguments
 
-_VERSIONED_PACKAGES = ("torch", "torchvision", "lightning", "stabgap_pl")
 _STEPS_TIMED = (2, 2, 22)  # the first run warms up
 
 
-def environment() -> dict[str, Any]:
+def describe(outside_inputs: list[str]) -> tuple[dict[str, Any], dict[str, str]]:
+    """This worker's environment, and the fingerprint of each input."""
     described = describe_environment(torch.device("cuda" if torch.cuda.is_available() else "cpu"), processes=1)
     del described["threads"]  # each setting says
-    return described | {"stabgap": version("stabgap")}
-
-
-def fingerprint(name: str) -> str:
-    """Changes when the image folder, or the source file of the user's class, that `name` refers to does."""
-    if (folder := Path(name).expanduser()).is_dir():
-        files = ((path.relative_to(folder), path.stat()) for path in sorted(folder.rglob("*")) if path.is_file())
-        return digest([(path, stat.st_size, stat.st_mtime_ns) for path, stat in files])
-    module = name.rpartition(".")[0]
-    if not module or module.partition(".")[0] in _VERSIONED_PACKAGES:
-        return ""
-    find_user_modules()
-    try:
-        spec = find_spec(module)
-    except (ImportError, ValueError):
-        return ""  # the check of the setting reports it
-    return digest(Path(spec.origin).read_bytes().hex()) if spec and spec.origin and spec.has_location else ""
+    return described | {"stabgap": version("stabgap")}, {name: fingerprint(name) for name in outside_inputs}
 
 
 def check_family(family: list[Setting]) -> list[Checked]:
@@ -110,6 +94,8 @@ def time_run(setting: Setting) -> tuple[float, float]:
 
 
 def _checked_experiment(setting: Setting, seed: int = 0) -> Experiment:
+    for name in setting.outside_inputs():
+        forget_if_edited(name)
     arguments = as_arguments(setting.overrides | {"seed_everything": seed})
     experiment = Experiment("fit", arguments, setting.base, headless=True)
     trainer = experiment.trainer

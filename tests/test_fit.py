@@ -110,6 +110,14 @@ def printed_config(capsys, *args):
     return yaml.safe_load(capsys.readouterr().out)
 
 
+def test_help_explains_the_experiments_keys_first(capsys):
+    with pytest.raises(SystemExit):
+        main(["fit", "--help"])
+    text = capsys.readouterr().out
+    assert text.index("--data.rotations") < text.index("--eval.resample") < text.index("--trainer.devices")
+    assert "torch.nn.Identity" not in text
+
+
 def test_no_config_is_the_shipped_baseline(capsys):
     assert printed_config(capsys) == printed_config(capsys, f"--config={CONFIGS}/constant.yaml")
 

@@ -1,4 +1,4 @@
-# About two minutes on two cores: four LRs, two seeds and shorter tasks.
+# One to two minutes on two cores: four LRs, two seeds and shorter tasks.
 base: ../constant.yaml
 seeds: 2
 set:

@@ -50,6 +50,10 @@ class ShortErrorParser(LightningArgumentParser):
             text = re.sub(pattern, replacement, text)
         raise InputError(text[:600] + self._suggestion(text)) from ex
 
+    def format_help(self) -> str:
+        # The known subclasses of nn.Module alone run to pages.
+        return re.sub(r",\s+known\s+subclasses:[^)]*", "", super().format_help())
+
     def _suggestion(self, text: str) -> str:
         unknown = re.match(
             r"unrecognized arguments: --([\w.]+)|Group '(.+)' does not accept option '(.+)'|Option '(.+?)'", text

@@ -2,7 +2,7 @@
 
 import re
 from difflib import get_close_matches
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from lightning.pytorch.cli import LightningArgumentParser
 
@@ -50,9 +50,9 @@ class ShortErrorParser(LightningArgumentParser):
             text = re.sub(pattern, replacement, text)
         raise InputError(text[:600] + self._suggestion(text)) from ex
 
-    def format_help(self) -> str:
+    def format_help(self, *args: Any, **kwargs: Any) -> str:
         # The known subclasses of nn.Module alone run to pages.
-        return re.sub(r",\s+known\s+subclasses:[^)]*", "", super().format_help())
+        return re.sub(r",\s+known\s+subclasses:[^)]*", "", super().format_help(*args, **kwargs))
 
     def _suggestion(self, text: str) -> str:
         unknown = re.match(

@@ -65,3 +65,8 @@ def flatten(config: Mapping[Any, Any], depth: int = 8) -> dict[str, Any]:
         else:
             flat[str(key)] = value
     return flat
+
+
+def result_settings(config: Mapping[Any, Any]) -> dict[str, Any]:
+    """The settings that decide a run's curves, by dotted key."""
+    return {key: value for key, value in flatten(config).items() if key.startswith(RESULT_KEYS)}

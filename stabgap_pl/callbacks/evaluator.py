@@ -9,6 +9,7 @@ from lightning.pytorch import Trainer
 
 from stabgap_pl import random_state
 from stabgap_pl.callbacks.eval_batches import EvalBatches, Sampling
+from stabgap_pl.callbacks.eval_mode import eval_mode
 from stabgap_pl.callbacks.eval_sets import EvalSet
 from stabgap_pl.callbacks.fast_scoring import SparseSamples, sparse_forward_of
 from stabgap_pl.callbacks.scoring import Scorer
@@ -65,15 +66,9 @@ class Evaluator:
 @contextmanager
 def _as_validation(trainer: Trainer) -> Iterator[None]:
     module, stage = trainer.lightning_module, trainer.state.stage
-    # The flags are set directly: `train()` would unfreeze frozen BatchNorm, and overrides of it may merge weights.
-    in_training = [part for part in module.modules() if part.training]
     try:
-        for part in in_training:
-            part.training = False
         trainer.validating = True  # transfer hooks ask this before they augment
-        with random_state.preserved(module.device), torch.no_grad():
+        with eval_mode(module), random_state.preserved(module.device), torch.no_grad():
             yield
     finally:
         trainer.state.stage = stage
-        for part in in_training:
-            part.training = True

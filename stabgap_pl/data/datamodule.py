@@ -12,7 +12,7 @@ from lightning.pytorch import LightningDataModule, Trainer
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from stabgap_pl.data.sources import Images, load_images
+from stabgap_pl.data.sources import Images, Splits, load_images
 from stabgap_pl.data.stream import Replay, Stream, StreamLoader
 from stabgap_pl.data.tasks import TaskDataset, Tasks, class_groups, permutation_maps, rotation_maps
 from stabgap_pl.errors import InputError
@@ -98,11 +98,11 @@ class TaskStreamDataModule(LightningDataModule):
 
     @property
     def image_shape(self) -> tuple[int, ...]:
-        return tuple(self._images["train"].pixels.shape[1:])
+        return tuple(self._loaded["train"].pixels.shape[1:])
 
     @property
     def num_classes(self) -> int:
-        return int(self._images["test"].labels.max()) + 1
+        return int(self._loaded["test"].labels.max()) + 1
 
     def describe_tasks(self) -> list[str]:
         if self.task_type == "rotated":
@@ -155,9 +155,12 @@ class TaskStreamDataModule(LightningDataModule):
         return self._loaders("test")
 
     @cached_property
+    def _loaded(self) -> Splits:
+        return load_images(self.dataset, Path(self.root).expanduser().absolute(), self.image_size, Path.cwd())
+
+    @cached_property
     def _images(self) -> dict[Split, Images]:
-        loaded = load_images(self.dataset, Path(self.root).expanduser().absolute(), self.image_size, Path.cwd())
-        train, test = loaded["train"], loaded["test"]
+        train, test = self._loaded["train"], self._loaded["test"]
         train, evaluated = train.split_off(self.holdout, Purpose.HOLDOUT) if self.holdout else (train, test)
         return {"train": train, "eval": evaluated, "test": test}
 

@@ -47,6 +47,10 @@ class Experiment(LightningCLI):
 
     model: Classifier
     datamodule: TaskStreamDataModule
+    evaluation: PerIterationEvalCallback
+    gaps: GapMetricsCallback
+    average: WeightAverageCallback
+    last_checkpoint: LastCheckpoint
 
     def __init__(
         self,
@@ -81,26 +85,6 @@ class Experiment(LightningCLI):
             },
             trainer_defaults={"devices": 1, "enable_model_summary": False},
         )
-
-    @property
-    def evaluation(self) -> PerIterationEvalCallback:
-        callback: PerIterationEvalCallback = self.config_init["eval"]
-        return callback
-
-    @property
-    def gaps(self) -> GapMetricsCallback:
-        callback: GapMetricsCallback = self.config_init["gap"]
-        return callback
-
-    @property
-    def average(self) -> WeightAverageCallback:
-        callback: WeightAverageCallback = self.config_init["ema"]
-        return callback
-
-    @property
-    def last_checkpoint(self) -> LastCheckpoint:
-        callback: LastCheckpoint = self.config_init["checkpoint"]
-        return callback
 
     @property
     def uses_default_logger(self) -> bool:
@@ -143,10 +127,13 @@ class Experiment(LightningCLI):
             super().instantiate_classes()
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
+        built = self.config_init
+        self.evaluation, self.gaps = built["eval"], built["gap"]
+        self.average, self.last_checkpoint = built["ema"], built["checkpoint"]
         if self.command == "test":
             one_device = {"devices": self._first_device(), "num_nodes": 1, "strategy": "auto"}
             return super().instantiate_trainer(**_QUIET, **one_device, callbacks=[self.average])
-        given, planned = self.config_init["trainer"], self.datamodule.planned_updates
+        given, planned = built["trainer"], self.datamodule.planned_updates
         shown = {"logger": False if self.uses_default_logger else given["logger"]}  # ours needs the run's folder
         return super().instantiate_trainer(
             **_QUIET | {"plugins": [LightningEnvironment()]} if self._headless else shown,

@@ -14,7 +14,7 @@ import yaml
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities import rank_zero_only
 
-from stabgap_pl.config_files import RESULT_KEYS, flatten
+from stabgap_pl.config_files import result_settings
 from stabgap_pl.errors import InputError
 from stabgap_pl.experiment.checkpoints import LAST_CHECKPOINT
 from stabgap_pl.experiment.cli import Experiment
@@ -109,7 +109,7 @@ def _present(experiment: Experiment, folder: Path) -> None:
 
 
 def _log_hyperparameters(experiment: Experiment, summary: dict[str, Any]) -> None:
-    settings = {key: value for key, value in flatten(experiment.settings).items() if key.startswith(RESULT_KEYS)}
+    settings = result_settings(experiment.settings)
     parameters = {key.replace(".init_args", ""): value for key, value in settings.items() if value is not None}
     parameters |= {  # the tab opens with the first five columns, and capitals sort first
         "LR": settings.get("model.optimizer.init_args.lr"),

@@ -4,6 +4,7 @@ import torch
 from lightning.pytorch.utilities import rank_zero_warn
 from torch.optim.lr_scheduler import OneCycleLR, ReduceLROnPlateau
 
+from stabgap_pl.callbacks.eval_mode import eval_mode
 from stabgap_pl.config_files import RESULT_KEYS
 from stabgap_pl.errors import InputError
 from stabgap_pl.experiment.cli import Experiment, blaming
@@ -36,11 +37,9 @@ def check_fit(experiment: Experiment) -> None:
 
 def check_network(experiment: Experiment) -> None:
     network, images = experiment.model.network, torch.zeros(2, *experiment.datamodule.image_shape)
-    modes = [(part, part.training) for part in network.modules()]
-    with blaming(f"model.network cannot take images of shape {tuple(images.shape[1:])}"), torch.no_grad():
-        logits = network.eval()(images)
-    for part, training in modes:
-        part.training = training
+    subject = f"model.network cannot take images of shape {tuple(images.shape[1:])}"
+    with blaming(subject), eval_mode(network), torch.no_grad():
+        logits = network(images)
     classes = experiment.datamodule.num_classes
     if not isinstance(logits, torch.Tensor) or logits.ndim != 2 or logits.shape[1] < classes:
         got = tuple(logits.shape[1:]) if isinstance(logits, torch.Tensor) else type(logits).__name__

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from stabgap_pl.aggregation.groups import DEFAULT_RANKING, Group, Run, sweep_group
-from stabgap_pl.config_files import RESULT_KEYS, flatten, read_config
+from stabgap_pl.config_files import flatten, read_config, result_settings
 from stabgap_pl.errors import InputError
 from stabgap_pl.run_files import CONFIG_FILE, CURVES_FILE, METRICS_FILE, read_metrics
 from stabgap_pl.sweep_files import MANIFEST_FILE, SweepFolder
@@ -62,7 +62,7 @@ def _by_config(runs: list[Run]) -> list[Group]:
     groups = []
     by_config: defaultdict[str, dict[int | None, Run]] = defaultdict(dict)
     for run in {run.metrics["run_id"]: run for run in runs}.values():
-        config = {key: value for key, value in config_of(run).items() if key.startswith(RESULT_KEYS)}
+        config = result_settings(config_of(run))
         if not config:
             groups.append(Group(_UNSWEPT_SOURCE, {"run": f"{run.folder.parent.name}/{run.folder.name}"}, "runs", [run]))
             continue

@@ -95,10 +95,9 @@ class Runner:
         wanted = (Job(setting, seed, _run_name(name, seed)) for name, setting in by_identity.items() for seed in seeds)
         return [job for job in wanted if not self._folder.run_folder(job.name).is_dir()]
 
-    def size_of(self, job: Job) -> tuple[int, int]:
-        """The steps and tasks of a job whose setting passed the check."""
-        steps, tasks = self._checked[job.name.partition("-")[0]]
-        return steps, tasks
+    def sizes(self, settings: Sequence[Setting]) -> list[list[int]]:
+        """The steps and tasks of settings that passed the check."""
+        return [self._checked[identity] for identity in self.identities(settings)]
 
     def run(self, settings: Sequence[Setting], seeds: Sequence[int], stage: Stage) -> list[Group]:
         """Each setting's group, once all its runs have ended."""

@@ -54,10 +54,9 @@ def dry_run(spec: SweepSpec, folder: SweepFolder, workers: Workers, engine: Engi
         missing = runner.missing(settings, spec.seeds)
         ((_, timing),) = workers.completed(jobs.time_run, settings[:1])
         start_up, per_step = timing.result()
-        size = workers.size
+        size, sizes = workers.size, runner.sizes([job.setting for job in missing] or settings[:1])
     reruns = spec.rerun_best * len(spec.rerun_seeds)
     count = spec.runs if spec.search else len(missing) + reruns
-    sizes = [runner.size_of(job) for job in missing or runner.missing(settings[:1], [-1])]
     seconds = count * sum(start_up + per_step * steps for steps, _ in sizes) / len(sizes) / max(1, min(size, count))
     disk = count * sum(_BYTES_PER_RUN + n * (_BYTES_PER_ROW + _BYTES_PER_SCORE * k) for n, k in sizes) / len(sizes)
     plan = f"{spec.size:,} settings x {len(spec.seeds)} seeds + {reruns} reruns = {spec.runs:,} runs"

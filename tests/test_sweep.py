@@ -60,6 +60,15 @@ def test_every_shipped_sweep_runs(path):
     assert len(sweep()) == 1
 
 
+def test_one_grid_alone_counts_towards_the_whole_sweep(trained, capsys):
+    write(grid=[{LR: [0.1]}, {LR: [0.2, 0.3]}])
+    assert sweep("--only-grid=2")[LR].tolist() == [0.2, 0.3]
+    assert sweep()[LR].tolist() == [0.1, 0.2, 0.3]
+    assert len(trained) == 3
+    for number in (0, 3):
+        assert "of the 2 grids" in error_of(capsys, "sweep", "-c", "sweep.yaml", "--out=out", f"--only-grid={number}")
+
+
 def test_a_run_is_what_fit_gives_and_is_not_trained_twice(trained, capsys):
     write(seeds=2, grid=[{LR: [0.1, 0.3]}, {LR: [0.3]}])
     results = sweep()

@@ -16,6 +16,7 @@ def _parser() -> CommandParser:
     add("--dry-run", action="store_true", help="check every setting, and estimate time and disk")
     add("--seeds", type=int, metavar="N", help="seeds for each setting, in place of the file's")
     add("--sample", type=int, metavar="N", help="run a seeded random sample of N settings of the grid")
+    add("--only-grid", type=int, metavar="N", help="run only the Nth of the file's joined grids, counting from 1")
     add("--rerun-best", type=int, metavar="N", help="run the N best settings again on fresh seeds; 0 for none")
     add("--rerun-seeds", type=int, metavar="N", help="how many fresh seeds (default: 20)")
     add("--rank-by", metavar="METRIC", help="default: smoothed_objective")
@@ -42,7 +43,7 @@ def sweep(args: list[str]) -> int:
 
     changes = _without_none(seeds=given.seeds, sample=given.sample, rank_by=given.rank_by)
     rerun = _without_none(best=given.rerun_best, seeds=given.rerun_seeds)
-    spec = SweepSpec(given.config, changes, rerun, given.threads)
+    spec = SweepSpec(given.config, changes, rerun, given.threads, given.only_grid)
     workers = (
         dask_workers(given.scheduler) if given.scheduler else local_workers(given.workers, spec.threads, spec.runs)
     )

@@ -33,7 +33,14 @@ class SweepSpec:
     rerun_best: int
     rerun_seeds: list[int]
 
-    def __init__(self, path: Path, changes: dict[str, Any], rerun: dict[str, Any], threads: int | None) -> None:
+    def __init__(
+        self,
+        path: Path,
+        changes: dict[str, Any],
+        rerun: dict[str, Any],
+        threads: int | None,
+        only_grid: int | None = None,
+    ) -> None:
         self.path = path
         content = _section(read_config(path) | changes, str(path), _KEYS)
         self._bases: dict[str, dict[str, Any]] = {}
@@ -50,6 +57,11 @@ class SweepSpec:
         if self.search and content.keys() & {"grid", "sample"}:
             raise InputError("A sweep has either a `search` or a `grid`; `set` fixes values for a search.")
         self._grids = _grids(content.get("grid", {}))
+        if only_grid is not None:
+            count = len(self._grids) if "grid" in content else 0
+            if not 1 <= only_grid <= count:
+                raise InputError(f"--only-grid {only_grid} is not one of the {count} grids in {path}.")
+            self._grids = [self._grids[only_grid - 1]]
         self.grid_size = sum(math.prod(map(len, grid.values())) for grid in self._grids)
         self._sample, self._sample_seed = content.get("sample"), content.get("sample_seed", 0)
         if self._sample is not None:

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from stabgap_pl.errors import InputError
+from stabgap_pl.escaping import spreadsheet_text
 from stabgap_pl.metrics.summary import RUN_METRICS
 from stabgap_pl.run_files import FORMAT_VERSION, check_format, replacing
-from stabgap_pl.tables import spreadsheet_text
 
 MANIFEST_FILE = "sweep.json"
 RESULTS_FILE = "results.csv"

@@ -1,25 +1,11 @@
 """A run's metrics as text for the terminal."""
 
-import re
 from typing import Any
 
 from tabulate import tabulate
 
+from stabgap_pl.escaping import printable
 from stabgap_pl.metrics.gaps import RECOVERY_PERCENTS
-
-
-def printable(text: str) -> str:
-    """`text` with control characters escaped, so that a name cannot steer the terminal."""
-    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
-
-
-def spreadsheet_text(cell: Any) -> Any:
-    """Text that a spreadsheet will not run as a formula."""
-    if not isinstance(cell, str) or re.fullmatch(
-        r"-( \(\d+/\d+\))?|-[\d.]+( [±\[][-\d. ,/()\]]+)?", cell
-    ):  # our figures
-        return cell
-    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
 
 
 def text_table(headers: list[str], rows: list[list[str]]) -> str:

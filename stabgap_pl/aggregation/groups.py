@@ -1,6 +1,5 @@
 """The runs of one setting, and how settings rank."""
 
-import json
 import math
 from collections import Counter
 from collections.abc import Iterable
@@ -9,6 +8,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal
 
+from stabgap_pl.aggregation.labels import describe_values
 from stabgap_pl.run_files import read_metrics
 from stabgap_pl.sweep_files import SweepFolder
 
@@ -83,38 +83,6 @@ def left_out(runs: Iterable[Run]) -> str:
     """
     counts = Counter("unfinished" if run.status == "running" else run.status for run in runs)
     return ", ".join(f"{count} {status}" for status, count in sorted(counts.items()) if status != "finished") or "none"
-
-
-def short_key(key: str) -> str:
-    """
-    >>> short_key("model.optimizer.init_args.lr"), short_key("model.lr_scheduler.class_path"), short_key("gap.window")
-    ('lr', 'lr_scheduler', 'window')
-    """
-    return key.removesuffix(".class_path").rpartition(".")[2]
-
-
-def describe_values(values: dict[str, Any]) -> str:
-    short = Counter(map(short_key, values))
-    names = [short_key(key) if short[short_key(key)] == 1 else key.replace(".init_args", "") for key in values]
-    return ", ".join(
-        Path(str(value)).stem
-        if key == "base"
-        else str(value)
-        if key == "run"
-        else f"{name}={describe_value(value, key)}"
-        for name, (key, value) in zip(names, values.items(), strict=True)
-    )
-
-
-def describe_value(value: Any, key: str = "") -> str:
-    if isinstance(value, dict) and "class_path" in value:
-        arguments = describe_values(value.get("init_args") or {})
-        return describe_value(value["class_path"], "class_path") + (f"({arguments})" if arguments else "")
-    if isinstance(value, list):
-        return f"[{', '.join(map(describe_value, value))}]"
-    if isinstance(value, str):
-        return value.rpartition(".")[2] if key.endswith("class_path") else value
-    return f"{value:.6g}" if isinstance(value, float) else json.dumps(value, default=str)
 
 
 def sweep_run(folder: SweepFolder, name: str, seed: int) -> Run:

@@ -1,6 +1,7 @@
 """Statistics across seeds. Metrics are computed per run first: averaging curves would hide the depth."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from statistics import fmean, stdev
 
 import numpy as np
@@ -68,3 +69,8 @@ def mean_curve(runs: Sequence[Curves], task: int) -> tuple[Steps, Values, Values
     steps = steps[counts == len(runs)]
     values = np.stack([scores[np.isin(own, steps)] for own, scores in series])
     return steps, values.mean(0), values.std(0, ddof=1) if len(runs) > 1 else np.zeros(len(steps))
+
+
+def mean_lr(runs: Sequence[Curves]) -> tuple[Steps, Values, Values]:
+    """As `mean_curve`, for the LR of each update."""
+    return mean_curve([replace(run, scores=run.lr[:, None]) for run in runs if run.lr is not None], 1)

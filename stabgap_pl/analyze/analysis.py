@@ -4,10 +4,11 @@ from typing import Any
 
 from stabgap_pl.analyze.loading import Loaded
 from stabgap_pl.errors import InputError
+from stabgap_pl.escaping import printable
 from stabgap_pl.metrics.curves import Curves, MissingRowError
 from stabgap_pl.metrics.summary import Window, remeasure
 from stabgap_pl.run_files import describe_run
-from stabgap_pl.tables import format_score, printable
+from stabgap_pl.tables import format_score
 
 _MOST_REFERENCE_ROWS = 10
 

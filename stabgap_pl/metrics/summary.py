@@ -12,6 +12,7 @@ from stabgap_pl.metrics.gaps import all_gaps
 Window = int | Literal["all"] | None
 
 THESIS_SMOOTHING = 0.1
+THESIS_WINDOW = 100  # over which it measured CyclicLR
 RUN_METRICS = (
     "mean_final_accuracy",
     "mean_height",

@@ -5,8 +5,8 @@ from typing import Any
 import matplotlib as mpl
 from matplotlib.axes import Axes
 
+from stabgap_pl.escaping import printable
 from stabgap_pl.metrics.curves import Curves, Measure
-from stabgap_pl.tables import printable
 
 PALETTE = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")  # Okabe and Ito's
 SWITCH_LINE: dict[str, Any] = {"color": "0.5", "linestyle": "--", "linewidth": 0.7}

@@ -1,25 +1,21 @@
-"""A report's figures of curves, schedules and the trade-off between accuracy and height."""
+"""A report's figures of curves and schedules."""
 
 import math
 import textwrap
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from statistics import fmean
 
-import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
 
-from stabgap_pl.aggregation.groups import Group, Run, left_out
-from stabgap_pl.aggregation.statistics import mean_curve, pareto_front
+from stabgap_pl.aggregation.groups import Run, left_out
+from stabgap_pl.aggregation.statistics import mean_curve, mean_lr
 from stabgap_pl.metrics.curves import Curves
 from stabgap_pl.plots import style
 from stabgap_pl.plots.run import add_task_legend
-from stabgap_pl.plots.study import draw_band, draw_front
+from stabgap_pl.plots.study import draw_band
 from stabgap_pl.report.study import Study
-
-_MOST_FRONT_LABELS = 12
 
 
 @dataclass(frozen=True)
@@ -45,13 +41,12 @@ def overview_pictures(study: Study) -> Iterator[Picture]:
 
     figure, axes = _panels(study, height=1.7)
     for ax, group in zip(axes, study.drawn, strict=True):
-        runs = [replace(run, scores=run.lr[:, None]) for run in study.curves(group) if run.lr is not None]
-        draw_band(ax, *mean_curve(runs, 1), style.PALETTE[0])
+        runs = study.curves(group)
+        draw_band(ax, *mean_lr(runs), style.PALETTE[0])
         style.mark_switches(ax, runs[0].switches)
     axes[0].set_ylim(bottom=0)
     figure.supylabel("LR", fontsize=9)
     yield Picture("schedules", "LR schedules", "The LR of each update (thesis figure 3)." + omitted, figure)
-    yield from _trade_off(study)
 
 
 def setting_pictures(study: Study) -> Iterator[Picture]:
@@ -104,40 +99,3 @@ def _range_of_gaps(study: Study) -> tuple[float | None, float | None]:
         return float(min([run.metrics["mean_final_accuracy"], *(gap["minimum"] for gap in run.metrics["gaps"])]))
 
     return max(0, min(fmean(map(lowest, group.finished)) for group in study.drawn) - 5), 100
-
-
-def _trade_off(study: Study) -> Iterator[Picture]:
-    def point(group: Group) -> list[float]:
-        return [fmean(run.metrics[name] for run in group.finished) for name in ("mean_height", "mean_final_accuracy")]
-
-    def is_placed(group: Group) -> bool:
-        return group.merit("mean_height") is not None
-
-    stable = [group for group in study.groups if is_placed(group) and not group.is_unstable]
-    if len(stable) < 2:
-        return
-    figure = Figure(figsize=(7.2, 4.4), layout="constrained")
-    ax, handles = figure.add_subplot(), []
-    for index, groups in enumerate(study.sources.values()):
-        colour = style.PALETTE[index % len(style.PALETTE)]
-        handles.append(Line2D([], [], color=colour, marker="o", linestyle=""))
-        for is_unstable, marker in ((False, "o"), (True, "x")):
-            points = np.array([point(g) for g in groups if is_placed(g) and g.is_unstable == is_unstable]).reshape(
-                -1, 2
-            )
-            ax.scatter(
-                points[:, 0], points[:, 1], color=colour, marker=marker, s=16 if len(points) < 200 else 4, alpha=0.8
-            )
-    heights, scores = np.array([point(group) for group in stable]).T
-    front = pareto_front(study.measure.sign * scores, heights)
-    named = front[:: math.ceil(len(front) / _MOST_FRONT_LABELS)]
-    draw_front(ax, heights[front], scores[front], [str(named.index(i) + 1) if i in named else "" for i in front])
-    ax.set(xlabel="Mean height", ylabel=f"Mean final {style.score_label(study.measure).lower()}")
-    labels = [style.shortened(source, 30) for source in study.sources]
-    figure.legend(handles, labels, loc="outside lower center", ncols=3, frameon=False)
-    key = "; ".join(f"({number}) {study.name(stable[index])}" for number, index in enumerate(named, 1))
-    caption = (
-        f"Each point is a setting. The line is the Pareto front: {key}. A cross has diverged or failed runs, and "
-        f"is kept off the front. Left out: {left_out(study.runs)}."
-    )
-    yield Picture("trade_off", "Final score against height", caption, figure)

@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 from tabulate import tabulate
 
+from stabgap_pl.escaping import printable, spreadsheet_text
 from stabgap_pl.report.tables import Table
-from stabgap_pl.tables import printable, spreadsheet_text
 
 _MARKDOWN = str.maketrans({c: f"\\{c}" for c in "\\`*_[]|$~#!"} | {"<": "&lt;", ">": "&gt;", "&": "&amp;"})
 _LATEX = str.maketrans(

@@ -5,15 +5,16 @@ from dataclasses import dataclass
 from functools import partial
 from statistics import fmean
 
-from stabgap_pl.aggregation.groups import Group, describe_value, left_out, ranked
+from stabgap_pl.aggregation.groups import Group, left_out, ranked
+from stabgap_pl.aggregation.labels import describe_value
 from stabgap_pl.aggregation.statistics import bootstrap_difference, mean_and_deviation, recovery_text
 from stabgap_pl.metrics.gaps import RECOVERY_PERCENTS, all_gaps
+from stabgap_pl.metrics.summary import THESIS_WINDOW
 from stabgap_pl.report.collect import config_of
 from stabgap_pl.report.study import GapKey, Study, gap_name, gaps_of
 
 Column = Callable[[Group], str]
 
-_THESIS_WINDOW = 100
 _MOST_FINAL_COLUMNS = 10
 _MOST_RECOVERY_TABLES = 3
 
@@ -78,7 +79,7 @@ def _overview(study: Study) -> Table:
 
     columns: dict[str, Column] = {
         f"mean final {study.measure.name}": partial(_metric, study, "mean_final_accuracy"),
-        f"mean height, first {_THESIS_WINDOW} steps": partial(height, _THESIS_WINDOW),
+        f"mean height, first {THESIS_WINDOW} steps": partial(height, THESIS_WINDOW),
         "mean height, whole task": partial(height, None),
         **{name.replace("_", " "): partial(_metric, study, name) for name in ("objective", study.rank_by)},
         "evaluated on": _evaluation,

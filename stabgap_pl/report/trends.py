@@ -11,7 +11,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from stabgap_pl.aggregation.groups import Group, Run, left_out, short_key
+from stabgap_pl.aggregation.groups import Group, Run, left_out
+from stabgap_pl.aggregation.labels import short_key
 from stabgap_pl.aggregation.statistics import enough_recovered
 from stabgap_pl.metrics.gaps import RECOVERY_PERCENTS
 from stabgap_pl.plots import style

@@ -17,6 +17,7 @@ from stabgap_pl.report.figures import Picture, overview_pictures, setting_pictur
 from stabgap_pl.report.formats import FORMATS
 from stabgap_pl.report.study import Study
 from stabgap_pl.report.tables import all_settings, make_tables
+from stabgap_pl.report.trade_off import trade_off_pictures
 from stabgap_pl.report.trends import trend_pictures
 from stabgap_pl.run_files import replacing
 
@@ -38,7 +39,8 @@ def write_report(study: Study, folder: Path) -> Path:
             written.append(f"tables/{table.name}.{suffix}")
             (folder / written[-1]).write_text(render(table), encoding="utf-8")
     with mpl.rc_context(STYLE):
-        summaries = [_save(one, folder, written) for one in chain(overview_pictures(study), trend_pictures(study))]
+        pictures = chain(overview_pictures(study), trade_off_pictures(study), trend_pictures(study))
+        summaries = [_save(one, folder, written) for one in pictures]
         details = [_save(one, folder, written) for one in setting_pictures(study)]
     template = Template((files("stabgap_pl.report") / "page.html").read_text("utf-8"), autoescape=True)
     sections = [*tables[:1], *summaries, *tables[1:], *details]

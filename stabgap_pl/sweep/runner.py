@@ -9,7 +9,8 @@ from typing import Any, Literal, TypeVar
 
 from tqdm import tqdm
 
-from stabgap_pl.aggregation.groups import Group, Run, Stage, describe_values, sweep_group, sweep_run
+from stabgap_pl.aggregation.groups import Group, Run, Stage, sweep_group, sweep_run
+from stabgap_pl.aggregation.labels import describe_values
 from stabgap_pl.errors import InputError
 from stabgap_pl.sweep import jobs
 from stabgap_pl.sweep.executors import Workers

@@ -10,6 +10,7 @@ import yaml
 from stabgap_pl.errors import InputError
 from stabgap_pl.limits import MAX_CONFIG_BYTES, check_count
 
+CONFIG_ENCODING = "utf-8-sig"
 # The keys, or key prefixes, that decide a run's curves.
 RESULT_KEYS = (
     *("seed_everything", "model.", "data.", "eval.", "scheduler_reset.", "ema."),
@@ -41,7 +42,7 @@ def read_config(path: Path) -> dict[str, Any]:
         raise InputError(f"There is no config file {path}. `stabgap configs DIR` copies the shipped ones.")
     check_count(f"The size in bytes of {path}", path.stat().st_size, least=0, most=MAX_CONFIG_BYTES)
     try:
-        config = yaml.load(path.read_text(encoding="utf-8-sig"), _StrictLoader)
+        config = yaml.load(path.read_text(CONFIG_ENCODING), _StrictLoader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{path}{line}: {error.problem}.") from error

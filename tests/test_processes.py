@@ -16,6 +16,13 @@ from torch.utils.tensorboard import SummaryWriter
 from tests import ddp_script
 from tests.runs import CONFIGS, ROOT, SMALL, curves, fit, latest_run, metrics
 
+PRINT_CONFIG = """
+import json
+from stabgap_pl.experiment.cli import Experiment
+settings = Experiment("fit", ["--config=mine/run.yaml"]).settings
+print(json.dumps([settings["data"]["root"], settings["eval"]["num_samples"]]))
+"""
+
 
 def run_python(*args):
     loopback = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
@@ -23,6 +30,16 @@ def run_python(*args):
     return subprocess.run(
         [sys.executable, *args], env=environment, check=True, timeout=200, stdout=subprocess.PIPE, text=True
     )
+
+
+def test_a_config_is_utf8_in_any_locale(tmp_path, monkeypatch):
+    for name, value in {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}.items():
+        monkeypatch.setenv(name, value)
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine/run.yaml").write_text("# 80°\ndata: {root: zdjęcia}\neval: eval.yaml", "utf-8-sig")
+    (tmp_path / "mine/eval.yaml").write_text("num_samples: 7")
+    printed = run_python("-c", PRINT_CONFIG).stdout
+    assert json.loads(printed) == ["zdjęcia", 7]
 
 
 def test_two_processes_give_the_curves_of_one(tmp_path):

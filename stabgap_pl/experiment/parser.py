@@ -2,14 +2,19 @@
 
 import re
 from difflib import get_close_matches
+from os import PathLike
+from pathlib import Path
 from typing import Any, NoReturn
 
+from jsonargparse import Namespace
+from jsonargparse.typing import Path_fr
 from lightning.pytorch.cli import LightningArgumentParser
 
 from stabgap_pl.callbacks.evaluation import PerIterationEvalCallback
 from stabgap_pl.callbacks.gap_metrics import GapMetricsCallback
 from stabgap_pl.callbacks.scheduler_reset import SchedulerResetCallback
 from stabgap_pl.callbacks.weight_average import WeightAverageCallback
+from stabgap_pl.config_files import CONFIG_ENCODING
 from stabgap_pl.errors import InputError
 from stabgap_pl.experiment.checkpoints import LastCheckpoint
 from stabgap_pl.module import THESIS_LR
@@ -49,6 +54,14 @@ class ShortErrorParser(LightningArgumentParser):
         for pattern, replacement in _REWORDINGS:
             text = re.sub(pattern, replacement, text)
         raise InputError(text[:600] + self._suggestion(text)) from ex
+
+    def parse_path(self, path: str | PathLike[str], *args: Any, **kwargs: Any) -> Namespace:
+        # jsonargparse would decode with the locale's encoding, which on Windows garbles a folder's name.
+        file = Path_fr(path)
+        text = Path(file.absolute).read_text(CONFIG_ENCODING)
+        with file.relative_path_context():  # a config may name others, relative to itself
+            config: Namespace = self.parse_string(text, file.relative, *args, **kwargs)
+        return config
 
     def format_help(self, *args: Any, **kwargs: Any) -> str:
         # The known subclasses of nn.Module alone run to pages.

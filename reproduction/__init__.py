@@ -1,0 +1,1 @@
+"""The comparison of stabgap's runs with the thesis's tables."""

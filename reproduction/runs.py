@@ -1,0 +1,33 @@
+"""Choosing rows of runs.csv."""
+
+import pandas as pd
+
+# The thesis ranks cyclic schedules by heights over 100 steps.
+GRID_RANKINGS = {"cyclic": "smoothed_objective_first_100", "plateau": "smoothed_objective"}
+
+_TABLE_1 = {
+    "constant": ("Constant LR 0.2", "comparison", "constant"),
+    "cyclic": ("Cyclic", "comparison", "cyclic"),
+    "plateau": ("Plateau, watching the loss", "comparison", "plateau"),
+    "plateau_accuracy": ("Plateau, watching accuracy", "plateau_accuracy", "plateau_accuracy"),
+    "ema": ("Averaged weights", "ema", "resample=true"),
+    "ema_fixed": ("Averaged weights, fixed test images", "ema", "resample=false"),
+}
+
+
+def finished(runs: pd.DataFrame) -> pd.DataFrame:
+    return runs[runs["status"] == "finished"]
+
+
+def constant_runs(runs: pd.DataFrame) -> pd.DataFrame:
+    """LR 0.2 is in two parts of the study, and a seed counts once."""
+    return runs.dropna(subset="constant_lr").drop_duplicates(["constant_lr", "seed"])
+
+
+def table_1_rows(table: pd.DataFrame) -> dict[str, tuple[str, pd.DataFrame]]:
+    """The title and the rows of each schedule that `table` has."""
+    rows = {
+        key: (title, table[(table["part"] == part) & (table["setting"] == setting)])
+        for key, (title, part, setting) in _TABLE_1.items()
+    }
+    return {key: (title, own) for key, (title, own) in rows.items() if len(own)}

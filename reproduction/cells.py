@@ -1,7 +1,7 @@
 """Each cell of the thesis's tables, held against our runs."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean, stdev
 
@@ -133,3 +133,18 @@ def compare(runs: pd.DataFrame) -> list[Cell]:
 
 def values_of(runs: pd.DataFrame, column: str) -> list[float | None]:
     return [None if pd.isna(value) else float(value) for value in runs[column]]
+
+
+def pool(cells: list[Cell], runs: pd.DataFrame, column: str) -> Cell:
+    """One cell for the mean of `column` over the LRs of `cells`.
+
+    Our runs of one seed share their batches and test images, so each seed gives one value. The thesis's runs are
+    taken to be independent.
+    """
+    printed = [cell.thesis for cell in cells if cell.thesis]
+    deviation = math.hypot(*(one.deviation for one in printed)) / len(printed)
+    own = constant_runs(finished(runs))
+    by_seed = own[own["constant_lr"].isin([cell.lr for cell in cells if cell.thesis])].groupby("seed")[column]
+    values = by_seed.mean()[by_seed.size() == len(printed)]
+    thesis = Sample(fmean(one.mean for one in printed), deviation, THESIS_RUNS)
+    return replace(cells[0], lr=None, thesis=thesis, values=list(values.dropna()))

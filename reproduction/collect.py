@@ -4,11 +4,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
+from reproduction.runs import POOLED_METRICS
 from stabgap_pl.aggregation.groups import Group, Run
 from stabgap_pl.aggregation.statistics import mean_curve, mean_lr
 from stabgap_pl.errors import InputError
+from stabgap_pl.metrics.curves import Curves
+from stabgap_pl.metrics.gaps import measure_gap
 from stabgap_pl.metrics.summary import THESIS_WINDOW, summarize
 from stabgap_pl.report.collect import collect, config_of
 from stabgap_pl.run_files import read_curves
@@ -16,7 +20,7 @@ from stabgap_pl.run_files import read_curves
 RUNS_FILE = "runs.csv"
 MEAN_CURVES_FILE = "mean_curves.csv"
 
-_RUN_METRICS = ("mean_final_accuracy", "mean_height", "smoothed_objective", "min_acc", "mean_steps_to_90")
+_RUN_METRICS = ("mean_final_accuracy", "mean_height", "objective", "smoothed_objective", "min_acc", "mean_steps_to_90")
 _GAP_METRICS = ("height", "time_to_min", "drop_slope", "auc_loss")
 _PARTS_WITH_CURVES = ("comparison", "ema")
 
@@ -60,9 +64,25 @@ def _measurements(run: Run) -> dict[str, Any]:
     for train_task, scores in enumerate(whole["final_accuracy"], 1):
         row |= {f"final_accuracy_{task}_{train_task}": score for task, score in enumerate(scores[:train_task], 1)}
     for gap in whole["gaps"]:
-        values = {name: gap[name] for name in _GAP_METRICS} | {f"recovery_{p}": n for p, n in gap["recovery"].items()}
-        row |= {f"{name}_{gap['task']}_{gap['train_task']}": value for name, value in values.items()}
+        suffix = f"{gap['task']}_{gap['train_task']}"
+        row |= {f"{name}_{suffix}": value for name, value in _flat(gap).items()}
+        if gap["task"] == 1:
+            earlier = _from_earlier_references(curves, gap["train_task"])
+            row |= {f"{name}_{suffix}_earlier": earlier[name] for name in POOLED_METRICS}
     return row
+
+
+def _flat(gap: dict[str, Any]) -> dict[str, Any]:
+    return {name: gap[name] for name in _GAP_METRICS} | {f"recovery_{p}": n for p, n in gap["recovery"].items()}
+
+
+def _from_earlier_references(curves: Curves, train_task: int) -> "pd.Series[float]":
+    """Task 1's gap, averaged over taking each of the ten evaluations before the switch as its reference."""
+    switch = curves.start_of(train_task)
+    steps, values = curves.between(1, switch, curves.task_ends[train_task - 1])
+    _, references = curves.between(1, switch - 10, switch - 1)
+    gaps = [_flat(measure_gap(steps, np.append(reference, values[1:]))) for reference in references]
+    return pd.DataFrame(gaps, dtype=float).mean()
 
 
 def _mean_curves(group: Group) -> pd.DataFrame:

@@ -4,6 +4,7 @@ import pandas as pd
 
 # The thesis ranks cyclic schedules by heights over 100 steps.
 GRID_RANKINGS = {"cyclic": "smoothed_objective_first_100", "plateau": "smoothed_objective"}
+POOLED_METRICS = ("height", "recovery_100", "recovery_99", "recovery_98", "recovery_97")
 
 _TABLE_1 = {
     "constant": ("Constant LR 0.2", "comparison", "constant"),

@@ -1,12 +1,12 @@
 """The comparison's tables, as Markdown."""
 
 from collections.abc import Iterable
-from itertools import groupby
+from itertools import groupby, product
 
 import pandas as pd
 
-from reproduction.cells import TITLES, Cell, Sample, values_of
-from reproduction.runs import GRID_RANKINGS, constant_runs, finished, table_1_rows
+from reproduction.cells import TITLES, Cell, Sample, pool, values_of
+from reproduction.runs import GRID_RANKINGS, POOLED_METRICS, constant_runs, finished, table_1_rows
 from stabgap_pl.aggregation.statistics import mean_and_deviation
 
 _SUMMARY = {
@@ -14,6 +14,7 @@ _SUMMARY = {
     "Mean height, 100 steps": "mean_height_first_100",
     "Mean height, whole task": "mean_height",
 }
+_LEAST_POOLED_LR = 0.1  # below it, many runs never recover
 _CELL_HEADERS = ["Setting", "Cell", "Thesis", "stabgap", "Seeds", "Difference [95%]", "Within 2 SD"]
 
 
@@ -22,6 +23,7 @@ def make_tables(runs: pd.DataFrame, cells: list[Cell]) -> dict[str, str]:
         "table_1": _table_1(runs, cells),
         "agreement": _agreement(cells),
         "misses": _markdown(_CELL_HEADERS, [_cell_row(cell) for cell in cells if not cell.agrees], left=2),
+        "pooled": _pooled(runs, cells),
         "constant_lrs": _constant_lrs(runs),
         "grids": _grids(runs),
         "runs": _runs(runs),
@@ -53,12 +55,23 @@ def _agreement(cells: list[Cell]) -> str:
     return _markdown(["Thesis table", "Cells", "Within 2 SD", "Intervals that exclude 0"], rows)
 
 
+def _pooled(runs: pd.DataFrame, cells: list[Cell]) -> str:
+    rows = []
+    for train_task, metric in product((2, 3), POOLED_METRICS):
+        own = [c for c in cells if (c.metric, c.gap) == (metric, (1, train_task)) and (c.lr or 0) >= _LEAST_POOLED_LR]
+        if own:
+            plain, earlier = (pool(own, runs, f"{metric}_1_{train_task}{suffix}") for suffix in ("", "_earlier"))
+            assert plain.thesis is not None
+            rows.append([plain.name, f"{plain.thesis.mean:.1f}", _difference(plain), _difference(earlier)])
+    return _markdown(["Mean over LRs", "Thesis", "Difference [95%]", "From earlier references"], rows)
+
+
 def _constant_lrs(runs: pd.DataFrame) -> str:
     rows = [
-        [f"{lr:g}", _count(own), *_summary(own), _mean(own, "smoothed_objective")]
+        [f"{lr:g}", _count(own), *_summary(own), _mean(own, "objective"), _mean(own, "smoothed_objective")]
         for lr, own in constant_runs(runs).groupby("constant_lr")
     ]
-    return _markdown(["LR", "Seeds", *_SUMMARY, "Smoothed objective"], rows)
+    return _markdown(["LR", "Seeds", *_SUMMARY, "Objective", "Smoothed objective"], rows)
 
 
 def _grids(runs: pd.DataFrame) -> str:
@@ -90,22 +103,27 @@ def _cells(cells: list[Cell]) -> str:
 
 
 def _cell_row(cell: Cell) -> list[str]:
-    digits = cell.decimals + (cell.table in (9, 10))  # two decimals leave those tables one digit or none
     recovered = sum(value is not None for value in cell.values)
-    seeds = str(recovered) if recovered == len(cell.values) else f"{recovered} of {len(cell.values)}"
-    difference = ""
-    if cell.difference:
-        mean, low, high = (f"{value:+z.{digits}f}" for value in cell.difference)
-        difference = f"{mean} [{low}, {high}]"
     return [
         cell.setting,
         cell.name,
         _sample(cell.thesis, cell.decimals),
-        _sample(cell.ours, digits),
-        seeds,
-        f"**{difference}**" if cell.differs else difference,
+        _sample(cell.ours, _digits(cell)),
+        str(recovered) if recovered == len(cell.values) else f"{recovered} of {len(cell.values)}",
+        _difference(cell),
         "yes" if cell.agrees else "**no**",
     ]
+
+
+def _difference(cell: Cell) -> str:
+    if cell.difference is None:
+        return ""
+    mean, low, high = (f"{value:+z.{_digits(cell)}f}" for value in cell.difference)
+    return f"**{mean} [{low}, {high}]**" if cell.differs else f"{mean} [{low}, {high}]"
+
+
+def _digits(cell: Cell) -> int:
+    return cell.decimals + (cell.table in (9, 10))  # two decimals leave those tables one digit or none
 
 
 def _by_table(cells: list[Cell]) -> list[tuple[int, list[Cell]]]:

@@ -1,6 +1,7 @@
 import os
 import shlex
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
@@ -11,7 +12,7 @@ from hypothesis import strategies as st
 from scipy.stats import ttest_ind
 
 from reproduction.__main__ import PAGE, main, with_tables
-from reproduction.cells import DATA, Cell, Sample, compare, sample_of, welch
+from reproduction.cells import DATA, Cell, Sample, compare, pool, sample_of, welch
 from reproduction.tables import make_tables
 from stabgap_pl.cli.main import main as stabgap
 from stabgap_pl.sweep import executors, study
@@ -55,6 +56,13 @@ def test_a_cell_can_agree_and_still_differ():
     assert one.difference == pytest.approx((1, 0.3014, 1.6986), abs=1e-3)
     assert one.agrees
     assert one.differs
+
+
+def test_pooling_takes_one_value_from_each_seed_that_has_every_lr():
+    rows = [(0.2, 0, 1), (0.2, 1, 3), (0.2, 2, 100), (0.3, 0, 5), (0.3, 1, 7), (0.4, 0, 100)]
+    runs = pd.DataFrame(rows, columns=["constant_lr", "seed", "height"]).assign(status="finished")
+    pooled = pool([cell((10, 3), []), replace(cell((20, 4), []), lr=0.3)], runs, "height")
+    assert (pooled.values, pooled.thesis) == ([3, 5], Sample(15, 2.5, 20))
 
 
 @pytest.mark.parametrize(

@@ -34,6 +34,7 @@ reproduce: $(INSTALLED)
 	$(call part,plateau_accuracy,plateau_accuracy,--seeds 5)
 	$(call part,cyclic,cyclic,--sample 40 --rerun-seeds 5)
 	$(call part,plateau,plateau,--sample 40 --rerun-seeds 5)
+	$(call part,constant_fresh_seeds,fresh_seeds)
 	$(BIN)/python -m reproduction compare "$(OUT)"
 
 results: $(INSTALLED)

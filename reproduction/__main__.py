@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from reproduction.cells import DATA, compare
+from reproduction.cells import DATA
 from reproduction.collect import MEAN_CURVES_FILE, RUNS_FILE, export
 from reproduction.figures import save_figures
 from reproduction.tables import make_tables
@@ -60,8 +60,7 @@ def _publish(study: Path | None) -> Path:
 
 def _make(data: Path, figure_folder: Path) -> tuple[dict[str, str], list[str]]:
     runs, curves = pd.read_csv(data / RUNS_FILE), pd.read_csv(data / MEAN_CURVES_FILE)
-    cells = compare(runs)
-    return make_tables(runs, cells), save_figures(runs, curves, cells, figure_folder)
+    return make_tables(runs), save_figures(runs, curves, figure_folder)
 
 
 if __name__ == "__main__":

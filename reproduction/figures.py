@@ -9,8 +9,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from reproduction.cells import TITLES, Cell
-from reproduction.runs import GRID_RANKINGS, finished, table_1_rows
+from reproduction.cells import TITLES, Cell, compare
+from reproduction.runs import GRID_RANKINGS, finished, split_off_fresh_seeds, table_1_rows
 from stabgap_pl.plots.style import PALETTE, STYLE, mark_switches
 
 _SWITCHES = (500, 1000)
@@ -25,7 +25,9 @@ _TRENDS = {
 }
 
 
-def save_figures(runs: pd.DataFrame, curves: pd.DataFrame, cells: list[Cell], folder: Path) -> list[str]:
+def save_figures(all_runs: pd.DataFrame, curves: pd.DataFrame, folder: Path) -> list[str]:
+    runs, _ = split_off_fresh_seeds(all_runs)
+    cells = compare(runs)
     folder.mkdir(exist_ok=True)
     with mpl.rc_context(STYLE):
         figures = {
@@ -111,7 +113,10 @@ def _constant_lrs(cells: list[Cell]) -> Figure:
             x, mean, deviation = zip(*points, strict=True) if points else ((), (), ())
             ax.errorbar(x, mean, deviation, fmt="o", color=colour, markersize=3, elinewidth=0.7, label=label)
         ax.set_xticks(range(len(own)), [f"{cell.lr:g}" for cell in own], rotation=90, fontsize=8)
-        ax.set(title=title, xlabel="LR", yscale="log" if key[0].startswith("recovery") else "linear")
+        ax.set(title=title, xlabel="LR")
+        if key[0].startswith("recovery"):
+            ax.set_yscale("log")
+            ax.yaxis.set(major_formatter="{x:g}", minor_formatter="")
     figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)
     return figure
 

@@ -20,6 +20,12 @@ def finished(runs: pd.DataFrame) -> pd.DataFrame:
     return runs[runs["status"] == "finished"]
 
 
+def split_off_fresh_seeds(runs: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The study, and its check on other seeds. The check's LRs were chosen after seeing the rest, so it stays apart."""
+    is_fresh = runs["part"] == "fresh_seeds"
+    return runs[~is_fresh], runs[is_fresh]
+
+
 def constant_runs(runs: pd.DataFrame) -> pd.DataFrame:
     """LR 0.2 is in two parts of the study, and a seed counts once."""
     return runs.dropna(subset="constant_lr").drop_duplicates(["constant_lr", "seed"])

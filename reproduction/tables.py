@@ -5,8 +5,15 @@ from itertools import groupby, product
 
 import pandas as pd
 
-from reproduction.cells import TITLES, Cell, Sample, pool, values_of
-from reproduction.runs import GRID_RANKINGS, POOLED_METRICS, constant_runs, finished, table_1_rows
+from reproduction.cells import TITLES, Cell, Sample, compare, pool, values_of
+from reproduction.runs import (
+    GRID_RANKINGS,
+    POOLED_METRICS,
+    constant_runs,
+    finished,
+    split_off_fresh_seeds,
+    table_1_rows,
+)
 from stabgap_pl.aggregation.statistics import mean_and_deviation
 
 _SUMMARY = {
@@ -18,15 +25,18 @@ _LEAST_POOLED_LR = 0.1  # below it, many runs never recover
 _CELL_HEADERS = ["Setting", "Cell", "Thesis", "stabgap", "Seeds", "Difference [95%]", "Within 2 SD"]
 
 
-def make_tables(runs: pd.DataFrame, cells: list[Cell]) -> dict[str, str]:
+def make_tables(all_runs: pd.DataFrame) -> dict[str, str]:
+    runs, fresh_runs = split_off_fresh_seeds(all_runs)
+    cells = compare(runs)
     return {
         "table_1": _table_1(runs, cells),
         "agreement": _agreement(cells),
         "misses": _markdown(_CELL_HEADERS, [_cell_row(cell) for cell in cells if not cell.agrees], left=2),
         "pooled": _pooled(runs, cells),
+        "fresh_seeds": _pooled(fresh_runs, compare(fresh_runs)),
         "constant_lrs": _constant_lrs(runs),
         "grids": _grids(runs),
-        "runs": _runs(runs),
+        "runs": _runs(all_runs),
         "cells": _cells(cells),
     }
 

@@ -66,7 +66,7 @@ def test_pooling_takes_one_value_from_each_seed_that_has_every_lr():
 
 
 @pytest.mark.parametrize(
-    ("setting", "runs"), [("FULL=", [60, 120, 9, 40, 5, 45, 45]), ("FULL=1", [60, 240, 60, 40, 20, 1220, 3220])]
+    ("setting", "runs"), [("FULL=", [60, 120, 9, 40, 5, 45, 45, 40]), ("FULL=1", [60, 240, 60, 40, 20, 1220, 3220, 40])]
 )
 def test_what_make_reproduce_asks_for(setting, runs, monkeypatch):
     asked = []
@@ -105,7 +105,7 @@ def test_a_real_study_is_exported_and_compared():
 def test_the_results_page_shows_the_committed_runs():
     runs, page = pd.read_csv(DATA / "runs.csv"), PAGE.read_text("utf-8")
     cells = compare(runs)
-    tables = make_tables(runs, cells)
-    assert cells
+    tables = make_tables(runs)
+    assert len(cells) == len(pd.read_csv(DATA / "thesis.csv")) == 286
     assert all(table in page for table in tables.values()), "Run `make results`."
     assert with_tables(page, tables) == page

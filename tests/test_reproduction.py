@@ -1,4 +1,5 @@
 import os
+import re
 import shlex
 import subprocess
 from dataclasses import replace
@@ -13,6 +14,7 @@ from scipy.stats import ttest_ind
 
 from reproduction.__main__ import PAGE, main, with_tables
 from reproduction.cells import DATA, Cell, Sample, compare, pool, sample_of, welch
+from reproduction.runs import split_off_fresh_seeds, table_1_rows
 from reproduction.tables import make_tables
 from stabgap_pl.cli.main import main as stabgap
 from stabgap_pl.sweep import executors, study
@@ -109,3 +111,16 @@ def test_the_results_page_shows_the_committed_runs():
     assert len(cells) == len(pd.read_csv(DATA / "thesis.csv")) == 286
     assert all(table in page for table in tables.values()), "Run `make results`."
     assert with_tables(page, tables) == page
+
+
+def test_the_readme_repeats_the_results():
+    runs, readme = pd.read_csv(DATA / "runs.csv"), (ROOT / "README.md").read_text("utf-8")
+    columns = ["mean_final_accuracy", "mean_height_first_100", "mean_height"]
+    means = {key: [f"{mean:.2f}" for mean in own[columns].mean()] for key, (_, own) in table_1_rows(runs).items()}
+    for key in ("constant", "cyclic", "plateau", "ema"):
+        assert f"| {' | '.join(means[key])} |" in re.sub(r" \([\d.]+\)", "", readme)
+    assert f"on fixed test images it is {means['ema_fixed'][-1]}" in readme
+    constant = [one for one in compare(split_off_fresh_seeds(runs)[0]) if one.table != 1]
+    assert f"{len(constant)} table cells for constant LRs, {sum(one.agrees for one in constant)} " in " ".join(
+        readme.split()
+    )

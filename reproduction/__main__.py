@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from reproduction.cells import DATA
+from reproduction.cells import DATA, Comparison
 from reproduction.collect import MEAN_CURVES_FILE, RUNS_FILE, export
 from reproduction.figures import save_figures
 from reproduction.tables import make_tables
@@ -59,8 +59,8 @@ def _publish(study: Path | None) -> Path:
 
 
 def _make(data: Path, figure_folder: Path) -> tuple[dict[str, str], list[str]]:
-    runs, curves = pd.read_csv(data / RUNS_FILE), pd.read_csv(data / MEAN_CURVES_FILE)
-    return make_tables(runs), save_figures(runs, curves, figure_folder)
+    comparison, curves = Comparison(pd.read_csv(data / RUNS_FILE)), pd.read_csv(data / MEAN_CURVES_FILE)
+    return make_tables(comparison), save_figures(comparison, curves, figure_folder)
 
 
 if __name__ == "__main__":

@@ -2,13 +2,14 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from statistics import fmean, stdev
 
 import pandas as pd
 from scipy.stats import t as student
 
-from reproduction.runs import constant_runs, finished
+from reproduction.runs import constant_runs, finished, of_schedule, split_off_fresh_seeds
 from stabgap_pl.aggregation.statistics import enough_recovered
 
 DATA = Path(__file__).parent / "data"
@@ -66,7 +67,7 @@ class Cell:
         """The most by which a printed figure can be off."""
         return 0.5 / 10.0**self.decimals
 
-    @property
+    @cached_property
     def ours(self) -> Sample | None:
         """None where the thesis's rule gives a dash."""
         return (
@@ -85,7 +86,7 @@ class Cell:
         assert self.thesis is not None
         return 2 * (self.thesis.deviation + self.rounding) + self.rounding
 
-    @property
+    @cached_property
     def difference(self) -> tuple[float, float, float] | None:
         """Ours minus the thesis's, and Welch's interval widened by the rounding of the thesis's mean."""
         if self.thesis is None or self.ours is None or self.ours.count < 2:
@@ -97,6 +98,15 @@ class Cell:
     def differs(self) -> bool:
         """The interval excludes zero."""
         return self.difference is not None and not self.difference[1] <= 0 <= self.difference[2]
+
+
+class Comparison:
+    """A study's runs and cells, which the tables and the figures share. Only `all_runs` has both sets of seeds."""
+
+    def __init__(self, all_runs: pd.DataFrame) -> None:
+        self.all_runs = all_runs
+        self.runs, self.fresh_runs = split_off_fresh_seeds(all_runs)
+        self.cells = compare(self.runs)
 
 
 def sample_of(values: list[float]) -> Sample:
@@ -118,11 +128,11 @@ def welch(first: Sample, second: Sample) -> tuple[float, float, float]:
 def compare(runs: pd.DataFrame) -> list[Cell]:
     """Every cell for which we have a finished run."""
     runs = finished(runs)
-    constant, scheduled = constant_runs(runs), runs[runs["part"] == "comparison"]
+    constant = constant_runs(runs)
     cells = []
     for row in pd.read_csv(DATA / "thesis.csv").to_dict("records"):
         lr = row["lr"] if row["schedule"] == "constant" else None
-        own = constant[constant["constant_lr"] == lr] if lr else scheduled[scheduled["setting"] == row["schedule"]]
+        own = constant[constant["constant_lr"] == lr] if lr else of_schedule(runs, row["schedule"])
         gap = None if pd.isna(row["task"]) else (int(row["task"]), int(row["train_task"]))
         values = values_of(own, "_".join(map(str, [row["metric"], *(gap or ())])))
         thesis = None if pd.isna(row["mean"]) else Sample(row["mean"], row["std"], THESIS_RUNS)

@@ -12,7 +12,7 @@ from stabgap_pl.aggregation.groups import Group, Run
 from stabgap_pl.aggregation.statistics import mean_curve, mean_lr
 from stabgap_pl.errors import InputError
 from stabgap_pl.metrics.curves import Curves
-from stabgap_pl.metrics.gaps import measure_gap
+from stabgap_pl.metrics.gaps import measure_gap, recovery_by_name
 from stabgap_pl.metrics.summary import THESIS_WINDOW, summarize
 from stabgap_pl.report.collect import collect, config_of
 from stabgap_pl.run_files import read_curves
@@ -73,7 +73,7 @@ def _measurements(run: Run) -> dict[str, Any]:
 
 
 def _flat(gap: dict[str, Any]) -> dict[str, Any]:
-    return {name: gap[name] for name in _GAP_METRICS} | {f"recovery_{p}": n for p, n in gap["recovery"].items()}
+    return {name: gap[name] for name in _GAP_METRICS} | recovery_by_name(gap)
 
 
 def _from_earlier_references(curves: Curves, train_task: int) -> "pd.Series[float]":

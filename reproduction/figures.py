@@ -9,8 +9,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from reproduction.cells import TITLES, Cell, compare
-from reproduction.runs import GRID_RANKINGS, finished, split_off_fresh_seeds, table_1_rows
+from reproduction.cells import TITLES, Cell, Comparison
+from reproduction.runs import GRID_RANKINGS, finished, table_1_rows
 from stabgap_pl.plots.style import PALETTE, STYLE, mark_switches
 
 _SWITCHES = (500, 1000)
@@ -25,9 +25,8 @@ _TRENDS = {
 }
 
 
-def save_figures(all_runs: pd.DataFrame, curves: pd.DataFrame, folder: Path) -> list[str]:
-    runs, _ = split_off_fresh_seeds(all_runs)
-    cells = compare(runs)
+def save_figures(comparison: Comparison, curves: pd.DataFrame, folder: Path) -> list[str]:
+    runs, cells = comparison.runs, comparison.cells
     folder.mkdir(exist_ok=True)
     with mpl.rc_context(STYLE):
         figures = {

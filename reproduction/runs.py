@@ -31,10 +31,12 @@ def constant_runs(runs: pd.DataFrame) -> pd.DataFrame:
     return runs.dropna(subset="constant_lr").drop_duplicates(["constant_lr", "seed"])
 
 
+def of_schedule(table: pd.DataFrame, schedule: str) -> pd.DataFrame:
+    """The rows that stand for a schedule in Table 1."""
+    _, part, setting = _TABLE_1[schedule]
+    return table[(table["part"] == part) & (table["setting"] == setting)]
+
+
 def table_1_rows(table: pd.DataFrame) -> dict[str, tuple[str, pd.DataFrame]]:
     """The title and the rows of each schedule that `table` has."""
-    rows = {
-        key: (title, table[(table["part"] == part) & (table["setting"] == setting)])
-        for key, (title, part, setting) in _TABLE_1.items()
-    }
-    return {key: (title, own) for key, (title, own) in rows.items() if len(own)}
+    return {key: (title, own) for key, (title, _, _) in _TABLE_1.items() if len(own := of_schedule(table, key))}

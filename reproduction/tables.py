@@ -5,15 +5,8 @@ from itertools import groupby, product
 
 import pandas as pd
 
-from reproduction.cells import TITLES, Cell, Sample, compare, pool, values_of
-from reproduction.runs import (
-    GRID_RANKINGS,
-    POOLED_METRICS,
-    constant_runs,
-    finished,
-    split_off_fresh_seeds,
-    table_1_rows,
-)
+from reproduction.cells import THESIS_RUNS, TITLES, Cell, Comparison, Sample, compare, pool, values_of
+from reproduction.runs import GRID_RANKINGS, POOLED_METRICS, constant_runs, finished, of_schedule, table_1_rows
 from stabgap_pl.aggregation.statistics import mean_and_deviation
 
 _SUMMARY = {
@@ -25,9 +18,8 @@ _LEAST_POOLED_LR = 0.1  # below it, many runs never recover
 _CELL_HEADERS = ["Setting", "Cell", "Thesis", "stabgap", "Seeds", "Difference [95%]", "Within 2 SD"]
 
 
-def make_tables(all_runs: pd.DataFrame) -> dict[str, str]:
-    runs, fresh_runs = split_off_fresh_seeds(all_runs)
-    cells = compare(runs)
+def make_tables(comparison: Comparison) -> dict[str, str]:
+    runs, fresh_runs, cells = comparison.runs, comparison.fresh_runs, comparison.cells
     return {
         "table_1": _table_1(runs, cells),
         "agreement": _agreement(cells),
@@ -36,7 +28,7 @@ def make_tables(all_runs: pd.DataFrame) -> dict[str, str]:
         "fresh_seeds": _pooled(fresh_runs, compare(fresh_runs)),
         "constant_lrs": _constant_lrs(runs),
         "grids": _grids(runs),
-        "runs": _runs(all_runs),
+        "runs": _runs(comparison.all_runs),
         "cells": _cells(cells),
     }
 
@@ -49,7 +41,7 @@ def _table_1(runs: pd.DataFrame, cells: list[Cell]) -> str:
         published = [printed.get((schedule, metric)) for metric in _SUMMARY.values()]
         if any(published):
             figures = [f"*{_sample(cell.thesis, cell.decimals)}*" if cell else "" for cell in published]
-            rows.append(["*in the thesis*", "*20*", *figures, ""])
+            rows.append(["*in the thesis*", f"*{THESIS_RUNS}*", *figures, ""])
     return _markdown(["Setting", "Seeds", *_SUMMARY, "Mean LR"], rows)
 
 
@@ -89,9 +81,8 @@ def _grids(runs: pd.DataFrame) -> str:
     for schedule, ranking in GRID_RANKINGS.items():
         own = runs[runs["part"] == schedule]
         grid, rerun = own[own["stage"] == "grid"], own[own["stage"] == "rerun"]
-        thesis_choice = runs[(runs["part"] == "comparison") & (runs["setting"] == schedule)]
         named = [(f"Best of {grid['setting'].nunique():,}: {name}", one) for name, one in rerun.groupby("setting")]
-        for name, one in [*named, ("The thesis's choice", thesis_choice)]:
+        for name, one in [*named, ("The thesis's choice", of_schedule(runs, schedule))]:
             rows.append([schedule, name, _count(one), *_summary(one), _mean(one, ranking)])
     return _markdown(["Grid", "Setting", "Seeds", *_SUMMARY, "Smoothed objective"], rows, left=2)
 

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from scipy.stats import ttest_ind
 
 from reproduction.__main__ import PAGE, main, with_tables
-from reproduction.cells import DATA, Cell, Sample, compare, pool, sample_of, welch
-from reproduction.runs import split_off_fresh_seeds, table_1_rows
+from reproduction.cells import DATA, Cell, Comparison, Sample, compare, pool, sample_of, welch
+from reproduction.runs import table_1_rows
 from reproduction.tables import make_tables
 from stabgap_pl.cli.main import main as stabgap
 from stabgap_pl.sweep import executors, study
@@ -106,8 +106,8 @@ def test_a_real_study_is_exported_and_compared():
 
 def test_the_results_page_shows_the_committed_runs():
     runs, page = pd.read_csv(DATA / "runs.csv"), PAGE.read_text("utf-8")
-    cells = compare(runs)
-    tables = make_tables(runs)
+    comparison = Comparison(runs)
+    cells, tables = comparison.cells, make_tables(comparison)
     assert len(cells) == len(pd.read_csv(DATA / "thesis.csv")) == 286
     assert all(table in page for table in tables.values()), "Run `make results`."
     assert with_tables(page, tables) == page
@@ -120,7 +120,7 @@ def test_the_readme_repeats_the_results():
     for key in ("constant", "cyclic", "plateau", "ema"):
         assert f"| {' | '.join(means[key])} |" in re.sub(r" \([\d.]+\)", "", readme)
     assert f"on fixed test images it is {means['ema_fixed'][-1]}" in readme
-    constant = [one for one in compare(split_off_fresh_seeds(runs)[0]) if one.table != 1]
+    constant = [one for one in Comparison(runs).cells if one.table != 1]
     assert f"{len(constant)} table cells for constant LRs, {sum(one.agrees for one in constant)} " in " ".join(
         readme.split()
     )

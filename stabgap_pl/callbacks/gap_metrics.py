@@ -12,6 +12,7 @@ from stabgap_pl.callbacks.output import RecordObserver
 from stabgap_pl.callbacks.publishing import task_labels
 from stabgap_pl.callbacks.record import Record
 from stabgap_pl.errors import InputError
+from stabgap_pl.metrics.gaps import recovery_by_name
 from stabgap_pl.metrics.summary import RUN_METRICS, THESIS_SMOOTHING, check_settings, summarize
 
 _GAP_IDENTITY = ("task", "train_task", "switch_step", "recovery")
@@ -86,7 +87,7 @@ class GapMetricsCallback(TaskAwareCallback, RecordObserver):
         for gap in metrics["gaps"]:
             if gap["train_task"] == train_task:
                 measured = {key: value for key, value in gap.items() if key not in _GAP_IDENTITY}
-                measured |= {f"recovery_{percent}": steps for percent, steps in gap["recovery"].items()}
+                measured |= recovery_by_name(gap)
                 values |= {f"gap/{labels[gap['task'] - 1]}/{key}": value for key, value in measured.items()}
         name = record.measure.name
         for logger in loggers:

@@ -47,6 +47,11 @@ def measure_gap(steps: Steps, values: Values, window: int | None = None, sign: i
     }
 
 
+def recovery_by_name(gap: dict[str, Any]) -> dict[str, int | None]:
+    """A gap's recovery times as scalars of their own, for logs and tables."""
+    return {f"recovery_{percent}": steps for percent, steps in gap["recovery"].items()}
+
+
 def recovery_time(elapsed: Steps, values: Values, worst: int, percent: int) -> int | None:
     """Steps from the switch until the curve, from row `worst` on, is back at `percent` of its first value.
 

@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+PYTEST_FLAGS ?= -q -n 2 --dist worksteal
 
-.PHONY: run board test lint bench reproduce results install
+.PHONY: run board test test-integrations test-floors lint bench reproduce results install
 
 run: $(INSTALLED)
 	$(BIN)/stabgap fit --config configs/constant.yaml
@@ -11,7 +12,15 @@ board: $(INSTALLED)
 	$(BIN)/stabgap board
 
 test: $(INSTALLED)
-	$(BIN)/pytest -q
+	$(BIN)/pytest $(PYTEST_FLAGS)
+
+# The Hugging Face and Avalanche adapters, against the real libraries. The example downloads distilgpt2.
+test-integrations: .venv/integrations/.installed
+	.venv/integrations/bin/python -m pytest $(PYTEST_FLAGS) tests/integrations
+
+# The tests again, with the oldest release of each dependency that pyproject.toml allows.
+test-floors: .venv/floors/.installed
+	.venv/floors/bin/pytest $(PYTEST_FLAGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -46,4 +55,18 @@ $(INSTALLED): pyproject.toml
 	@echo "Installing into .venv; the first time takes a few minutes."
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable '.[dev,dask,search]'
+	touch $@
+
+# On top of .venv, so that torch is not installed twice.
+.venv/integrations/.installed: $(INSTALLED)
+	$(PYTHON) -m venv --clear $(@D)
+	$(BIN)/python -c 'import site; print(site.getsitepackages()[0])' \
+		> "$$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')/shared.pth"
+	$(@D)/bin/pip install --quiet --editable '.[huggingface,avalanche]'
+	touch $@
+
+.venv/floors/.installed: pyproject.toml .ci/floors.py
+	$(PYTHON) -m venv --clear $(@D)
+	$(PYTHON) .ci/floors.py dask search > $(@D)/floors.txt
+	$(@D)/bin/pip install --quiet --requirement $(@D)/floors.txt --editable '.[test]'
 	touch $@

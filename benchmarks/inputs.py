@@ -8,10 +8,10 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
 from tqdm import tqdm
 
+from stabgap_pl.storage.sweeps import SweepFolder
 from stabgap_pl.sweep.executors import local_workers
 from stabgap_pl.sweep.runner import Engine, Runner
 from stabgap_pl.sweep.spec import SweepSpec
-from stabgap_pl.sweep_files import SweepFolder
 
 
 def table(path, rows):

@@ -8,7 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import NamedTuple
 
-from tabulate import tabulate
+from stabgap_pl.report.table import Table
 
 ROOT = Path(__file__).resolve().parents[1]
 CONFIGS = ROOT / "configs"
@@ -48,4 +48,4 @@ def call(function, **arguments):
 
 
 def show(title, headers, rows):
-    print(f"\n{title}\n\n{tabulate(list(rows), headers, 'github', disable_numparse=True)}", flush=True)
+    print(f"\n{title}\n\n{Table(headers, list(rows)).as_markdown(has_markup=True)}", flush=True)

@@ -10,7 +10,7 @@ import pandas as pd
 from scipy.stats import t as student
 
 from reproduction.runs import constant_runs, finished, of_schedule, split_off_fresh_seeds
-from stabgap_pl.aggregation.statistics import enough_recovered
+from stabgap_pl.metrics.statistics import enough_recovered
 
 DATA = Path(__file__).parent / "data"
 THESIS_RUNS = 20

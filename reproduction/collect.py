@@ -1,6 +1,6 @@
 """From the study's sweep folders to two tables that are small enough to commit."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,14 +8,14 @@ import numpy as np
 import pandas as pd
 
 from reproduction.runs import POOLED_METRICS
-from stabgap_pl.aggregation.groups import Group, Run
-from stabgap_pl.aggregation.statistics import mean_curve, mean_lr
 from stabgap_pl.errors import InputError
 from stabgap_pl.metrics.curves import Curves
 from stabgap_pl.metrics.gaps import measure_gap, recovery_by_name
+from stabgap_pl.metrics.statistics import mean_curve, mean_lr
 from stabgap_pl.metrics.summary import THESIS_WINDOW, summarize
 from stabgap_pl.report.collect import collect, config_of
-from stabgap_pl.run_files import read_curves
+from stabgap_pl.report.groups import Group, Run
+from stabgap_pl.storage.runs import read_curves
 
 RUNS_FILE = "runs.csv"
 MEAN_CURVES_FILE = "mean_curves.csv"
@@ -72,14 +72,14 @@ def _measurements(run: Run) -> dict[str, Any]:
     return row
 
 
-def _flat(gap: dict[str, Any]) -> dict[str, Any]:
+def _flat(gap: Mapping[str, Any]) -> dict[str, Any]:
     return {name: gap[name] for name in _GAP_METRICS} | recovery_by_name(gap)
 
 
 def _from_earlier_references(curves: Curves, train_task: int) -> "pd.Series[float]":
     """Task 1's gap, averaged over taking each of the ten evaluations before the switch as its reference."""
     switch = curves.start_of(train_task)
-    steps, values = curves.between(1, switch, curves.task_ends[train_task - 1])
+    steps, values = curves.between(1, switch, curves.end_of(train_task))
     _, references = curves.between(1, switch - 10, switch - 1)
     gaps = [_flat(measure_gap(steps, np.append(reference, values[1:]))) for reference in references]
     return pd.DataFrame(gaps, dtype=float).mean()

@@ -11,7 +11,7 @@ from matplotlib.lines import Line2D
 
 from reproduction.cells import TITLES, Cell, Comparison
 from reproduction.runs import GRID_RANKINGS, finished, table_1_rows
-from stabgap_pl.plots.style import PALETTE, STYLE, mark_switches
+from stabgap_pl.report.plots.style import PALETTE, STYLE, mark_switches
 
 _SWITCHES = (500, 1000)
 _MOST_DEVIATIONS = 6

@@ -1,5 +1,6 @@
 """The comparison's tables, as Markdown."""
 
+import re
 from collections.abc import Iterable
 from itertools import groupby, product
 
@@ -7,7 +8,8 @@ import pandas as pd
 
 from reproduction.cells import THESIS_RUNS, TITLES, Cell, Comparison, Sample, compare, pool, values_of
 from reproduction.runs import GRID_RANKINGS, POOLED_METRICS, constant_runs, finished, of_schedule, table_1_rows
-from stabgap_pl.aggregation.statistics import mean_and_deviation
+from stabgap_pl.report.cells import mean_and_deviation
+from stabgap_pl.report.table import Table
 
 _SUMMARY = {
     "Mean final accuracy": "mean_final_accuracy",
@@ -153,5 +155,5 @@ def _sample(sample: Sample | None, digits: int) -> str:
 
 def _markdown(headers: list[str], rows: Iterable[list[str]], left: int = 1) -> str:
     """Unpadded, so that one changed figure changes one line."""
-    rule = ["---"] * left + ["---:"] * (len(headers) - left)
-    return "\n".join(f"| {' | '.join(row)} |" for row in [headers, rule, *rows])
+    padded = Table(headers, list(rows), text_columns=left).as_markdown(has_markup=True)
+    return re.sub(r"( |---)(?<=(.))\2+", r"\1", padded).strip()

@@ -4,31 +4,35 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from stabgap_pl.callbacks.evaluation import PerIterationEvalCallback as PerIterationEvalCallback
-    from stabgap_pl.callbacks.gap_metrics import GapMetricsCallback as GapMetricsCallback
-    from stabgap_pl.callbacks.scheduler_reset import SchedulerResetCallback as SchedulerResetCallback
-    from stabgap_pl.callbacks.weight_average import WeightAverageCallback as WeightAverageCallback
+    from stabgap_pl.core.monitor import GapMonitor as GapMonitor
+    from stabgap_pl.core.options import Options as Options
     from stabgap_pl.data.datamodule import TaskStreamDataModule as TaskStreamDataModule
-    from stabgap_pl.module import Classifier as Classifier
-    from stabgap_pl.networks import MLP as MLP
-    from stabgap_pl.networks import SmallCNN as SmallCNN
-    from stabgap_pl.schedulers import ChainedSchedule as ChainedSchedule
-    from stabgap_pl.schedulers import IncreaseLROnPlateau as IncreaseLROnPlateau
-    from stabgap_pl.schedulers import SequentialSchedule as SequentialSchedule
+    from stabgap_pl.integrations.lightning.evaluation import PerIterationEvalCallback as PerIterationEvalCallback
+    from stabgap_pl.integrations.lightning.gap_metrics import GapMetricsCallback as GapMetricsCallback
+    from stabgap_pl.integrations.lightning.scheduler_reset import SchedulerResetCallback as SchedulerResetCallback
+    from stabgap_pl.integrations.lightning.weight_average import WeightAverageCallback as WeightAverageCallback
+    from stabgap_pl.recipes.classifier import Classifier as Classifier
+    from stabgap_pl.recipes.networks import MLP as MLP
+    from stabgap_pl.recipes.networks import SmallCNN as SmallCNN
+    from stabgap_pl.recipes.schedulers import ChainedSchedule as ChainedSchedule
+    from stabgap_pl.recipes.schedulers import IncreaseLROnPlateau as IncreaseLROnPlateau
+    from stabgap_pl.recipes.schedulers import SequentialSchedule as SequentialSchedule
 
 # Imported on first use, so that commands which only read results never load torch.
 _HOMES = {
-    "ChainedSchedule": "schedulers",
-    "Classifier": "module",
-    "GapMetricsCallback": "callbacks.gap_metrics",
-    "IncreaseLROnPlateau": "schedulers",
-    "MLP": "networks",
-    "PerIterationEvalCallback": "callbacks.evaluation",
-    "SchedulerResetCallback": "callbacks.scheduler_reset",
-    "SequentialSchedule": "schedulers",
-    "SmallCNN": "networks",
+    "ChainedSchedule": "recipes.schedulers",
+    "Classifier": "recipes.classifier",
+    "GapMetricsCallback": "integrations.lightning.gap_metrics",
+    "GapMonitor": "core.monitor",
+    "IncreaseLROnPlateau": "recipes.schedulers",
+    "MLP": "recipes.networks",
+    "Options": "core.options",
+    "PerIterationEvalCallback": "integrations.lightning.evaluation",
+    "SchedulerResetCallback": "integrations.lightning.scheduler_reset",
+    "SequentialSchedule": "recipes.schedulers",
+    "SmallCNN": "recipes.networks",
     "TaskStreamDataModule": "data.datamodule",
-    "WeightAverageCallback": "callbacks.weight_average",
+    "WeightAverageCallback": "integrations.lightning.weight_average",
 }
 __all__ = list(_HOMES)
 

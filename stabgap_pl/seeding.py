@@ -18,11 +18,13 @@ class Purpose(IntEnum):
     HOLDOUT = 7
     TEST_SPLIT = 8
     BOOTSTRAP = 9
+    MODEL_DRAWS = 10
 
 
-def global_seed() -> int:
-    """The seed given to Lightning's `seed_everything`, else 0."""
-    return int(os.environ.get("PL_GLOBAL_SEED", 0))
+def given_seed() -> int | None:
+    """The seed given to Lightning's `seed_everything`, if any."""
+    seed = os.environ.get("PL_GLOBAL_SEED")
+    return None if seed is None else int(seed)
 
 
 def generator(seed: int, purpose: Purpose, *position: int) -> np.random.Generator:

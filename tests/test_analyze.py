@@ -168,7 +168,8 @@ def test_a_run_folder_gives_its_own_metrics(option, capsys):
     run = fit(option)
     assert analyze(capsys, run, "--plot", "run.pdf") == metrics(run)
     shutil.copy(run / "curves.csv", "alone.csv")
-    assert analyze(capsys, "alone.csv", "--window", metrics(run)["window"] or "all")["gaps"] == metrics(run)["gaps"]
+    gaps = [gap | {"boundary_change": None} for gap in metrics(run)["gaps"]]  # only metrics.json has that
+    assert analyze(capsys, "alone.csv", "--window", metrics(run)["window"] or "all")["gaps"] == gaps
     assert analyze(capsys, "alone.csv")["status"] == metrics(run)["status"]
     assert "first on" in error_of(capsys, "analyze", run, "--columns", "task_2")
 

@@ -16,8 +16,8 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler, TensorDataset
 
 from stabgap_pl import GapMetricsCallback, PerIterationEvalCallback, SchedulerResetCallback
-from stabgap_pl.callbacks import evaluator
-from stabgap_pl.callbacks.eval_batches import Sampling
+from stabgap_pl.core import evaluator
+from stabgap_pl.core.eval_sets import Sampling
 from stabgap_pl.errors import InputError
 from tests.models import Crash, Net, TaskPerEpoch, accuracy, eval_sets, fit_tasks, loader, task, trainer
 from tests.runs import curves, metrics, scalars

@@ -11,10 +11,10 @@ from torch import nn
 from torchvision.transforms.functional import rotate
 
 from stabgap_pl import IncreaseLROnPlateau, TaskStreamDataModule
-from stabgap_pl.callbacks.eval_batches import Sampling
 from stabgap_pl.cli.main import main
+from stabgap_pl.core.eval_sets import Sampling
 from stabgap_pl.data.mnist import load_mnist
-from stabgap_pl.metrics.summary import RUN_METRICS
+from stabgap_pl.metrics.registry import RUN_METRICS
 from tests.runs import CONFIGS, SMALL, curves, error_of, fit, metrics, scalars
 
 TASKS = ["task_1", "task_2", "task_3"]

@@ -6,8 +6,9 @@ from hypothesis import strategies as st
 from stabgap_pl.errors import InputError
 from stabgap_pl.metrics.curves import Curves, Measure, default_task_names
 from stabgap_pl.metrics.gaps import measure_gap
+from stabgap_pl.metrics.registry import RUN_METRICS
 from stabgap_pl.metrics.stability import largest_fall
-from stabgap_pl.metrics.summary import RUN_METRICS, summarize
+from stabgap_pl.metrics.summary import summarize
 
 # Three tasks of two steps each. The 99s come before their task arrives, and must never be read.
 THREE_TASKS = [[10, 50, 90, 70, 80, 60, 85], [99, 0, 20, 60, 80, 76, 90], [99, 0, 99, 0, 30, 50, 71]]

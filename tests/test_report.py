@@ -6,13 +6,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from stabgap_pl.aggregation.groups import Group, Run, ranked
-from stabgap_pl.aggregation.statistics import bootstrap_difference, mean_curve
 from stabgap_pl.cli.main import main
 from stabgap_pl.metrics.curves import Curves
+from stabgap_pl.metrics.statistics import bootstrap_difference, mean_curve
 from stabgap_pl.metrics.summary import summarize
-from stabgap_pl.run_files import CurvesWriter, describe_run, write_metrics
-from stabgap_pl.sweep_files import SweepFolder
+from stabgap_pl.report.groups import Group, Run, ranked
+from stabgap_pl.storage.runs import CurvesWriter, describe_run, write_metrics
+from stabgap_pl.storage.sweeps import SweepFolder
 from tests.runs import error_of, fit
 from tests.test_resume import resume
 
@@ -27,7 +27,7 @@ def dipping(early, late=0, names=("task_1", "task_2")):
 def write_run(folder, curves, status="finished", window=None):
     folder.mkdir(parents=True)
     rows = [[step, 1 + (step > 10), 0.1, 1, *scores] for step, scores in zip(curves.steps, curves.scores, strict=True)]
-    CurvesWriter(folder, rows, ["task_1", "task_2"])
+    CurvesWriter(folder, ["step", "train_task", "lr", "loss", "task_1", "task_2"], rows)
     write_metrics(
         folder,
         describe_run(curves, str(folder), status) | summarize(curves, finished=status == "finished", window=window),

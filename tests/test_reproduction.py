@@ -17,7 +17,7 @@ from reproduction.cells import DATA, Cell, Comparison, Sample, compare, pool, sa
 from reproduction.runs import table_1_rows
 from reproduction.tables import make_tables
 from stabgap_pl.cli.main import main as stabgap
-from stabgap_pl.sweep import executors, study
+from stabgap_pl.sweep import driver, executors
 from tests.runs import CONFIGS, ROOT, curves, metrics
 from tests.test_sweep import LR, SMALL
 
@@ -73,7 +73,7 @@ def test_pooling_takes_one_value_from_each_seed_that_has_every_lr():
 def test_what_make_reproduce_asks_for(setting, runs, monkeypatch):
     asked = []
     monkeypatch.setattr(executors, "local_workers", lambda *_: None)
-    monkeypatch.setattr(study, "run_sweep", lambda spec, *_: asked.append(spec.runs))
+    monkeypatch.setattr(driver, "run_sweep", lambda spec, *_: asked.append(spec.runs))
     monkeypatch.chdir(ROOT)
     script = subprocess.check_output(["make", "-n", "reproduce", setting], text=True, env={"PATH": os.environ["PATH"]})
     for line in script.splitlines():

@@ -5,9 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from lightning.pytorch import Callback
 
-from stabgap_pl import MLP, Classifier, PerIterationEvalCallback, TaskStreamDataModule, sparse_mlp
-from stabgap_pl.callbacks.eval_batches import Sampling
-from stabgap_pl.sparse_mlp import SparseForward, SparseRows
+from stabgap_pl import MLP, Classifier, PerIterationEvalCallback, TaskStreamDataModule
+from stabgap_pl.core import sparse_mlp
+from stabgap_pl.core.eval_sets import Sampling
+from stabgap_pl.core.sparse_mlp import SparseForward, SparseRows
+from stabgap_pl.integrations.lightning.internals import after_batch_end
 from tests.models import trainer
 
 
@@ -26,7 +28,7 @@ def test_any_rows_give_the_plain_logits(seed, rows, block, onednn):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sparse_mlp, "_COLUMNS_AT_ONCE", block)
         patch.setattr(torch.backends.mkldnn, "is_available", lambda: onednn and torch._C._has_mkldnn)
-        logits = SparseForward(network)(SparseRows.of(inputs).select(np.array(rows)))
+        logits = SparseForward.of(network.relu_layers)(SparseRows.of(inputs).select(np.array(rows)))
     torch.testing.assert_close(logits, network(inputs[rows]))
 
 
@@ -36,8 +38,11 @@ def test_a_whole_run_predicts_as_the_plain_pass_except_at_ties(resample, steps, 
     tasks, compared = data.tasks("test"), []
 
     class Compare(Callback):
-        @torch.no_grad()
         def on_train_batch_end(self, trainer, module, *_):
+            after_batch_end(trainer, lambda: self.compare(trainer, module))
+
+        @torch.no_grad()
+        def compare(self, trainer, module):
             for index, fast in enumerate(sparse_calls[-3:]):
                 chosen = Sampling(100, resample, 0).positions(10_000, index, trainer.global_step)
                 plain = module(tasks.take(torch.from_numpy(chosen) + tasks.starts[index])[0])

@@ -42,9 +42,9 @@ def analyze(args: list[str]) -> int:
     given = _parser().parse_args(args)
     if given.plot and given.plot.suffix.lower() not in _FIGURE_SUFFIXES:
         raise InputError(f"--plot {given.plot} must end in one of {', '.join(_FIGURE_SUFFIXES)}.")
-    from stabgap_pl.analyze.analysis import account, measure
-    from stabgap_pl.analyze.loading import Options, load
-    from stabgap_pl.tables import summary_text
+    from stabgap_pl.report.analysis import account, measure
+    from stabgap_pl.report.run_text import summary_text
+    from stabgap_pl.storage.importers.loading import Options, load
 
     options = Options(
         given.switches, given.columns, given.step_column, given.step_offset, given.scale, given.lower_is_better
@@ -52,7 +52,7 @@ def analyze(args: list[str]) -> int:
     loaded = load(given.paths, options)
     curves, metrics = measure(loaded, given.window, given.smoothing)
     if given.plot:
-        from stabgap_pl.plots.run import save_run_figure
+        from stabgap_pl.report.plots.run import save_run_figure
 
         save_run_figure(curves, metrics["gaps"], given.plot)
     lines = account(loaded, metrics)

@@ -6,6 +6,7 @@ from pathlib import Path
 from stabgap_pl.cli.arguments import CommandParser
 from stabgap_pl.errors import InputError
 from stabgap_pl.limits import MAX_STEPS
+from stabgap_pl.storage.files import LOGS_FOLDER
 
 
 def board(args: list[str]) -> int:
@@ -16,7 +17,7 @@ def board(args: list[str]) -> int:
     options = parser.parse_args(args)
     if options.dir is not None and not options.dir.is_dir():
         raise InputError(f"There is no folder {options.dir}.")
-    url = _launch(options.dir or Path("lightning_logs"), options.host, options.port)
+    url = _launch(options.dir or Path(LOGS_FOLDER), options.host, options.port)
     # TensorBoard's own smoothing would flatten the dip.
     print(f"TensorBoard is at {url}?smoothing=0#timeseries (Ctrl-C stops it)")
     print('To follow a run, press its reload arrow, or tick "Reload data" under its gear icon.', flush=True)

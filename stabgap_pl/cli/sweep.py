@@ -35,11 +35,11 @@ def sweep(args: list[str]) -> int:
             check_count(f"--{name.replace('_', '-')}", getattr(given, name), least=least, most=4096)
     if given.scheduler and given.workers is not None:
         raise InputError("--workers counts local processes; with --scheduler the cluster decides.")
+    from stabgap_pl.storage.sweeps import SweepFolder
+    from stabgap_pl.sweep.driver import dry_run, run_sweep
     from stabgap_pl.sweep.executors import dask_workers, local_workers
     from stabgap_pl.sweep.runner import Engine
     from stabgap_pl.sweep.spec import SweepSpec
-    from stabgap_pl.sweep.study import dry_run, run_sweep
-    from stabgap_pl.sweep_files import SweepFolder
 
     changes = _without_none(seeds=given.seeds, sample=given.sample, rank_by=given.rank_by)
     rerun = _without_none(best=given.rerun_best, seeds=given.rerun_seeds)

@@ -17,7 +17,7 @@ from stabgap_pl.data.stream import Replay, Stream, StreamLoader
 from stabgap_pl.data.tasks import TaskDataset, Tasks, class_groups, permutation_maps, rotation_maps
 from stabgap_pl.errors import InputError
 from stabgap_pl.limits import MAX_BATCH_SAMPLES, MAX_IMAGE_SIZE, MAX_STEPS, MAX_TASKS, check_count
-from stabgap_pl.seeding import Purpose, global_seed
+from stabgap_pl.seeding import Purpose, given_seed
 
 Split = Literal["train", "eval", "test"]
 
@@ -92,6 +92,11 @@ class TaskStreamDataModule(LightningDataModule):
         return self.num_tasks * self.steps_per_task
 
     @property
+    def planned_task_ends(self) -> range:
+        """Tells the evaluation that no task can end on any other step."""
+        return range(self.steps_per_task, self.planned_updates + 1, self.steps_per_task)
+
+    @property
     def current_task(self) -> int:
         """The task of the next update, from 1."""
         return min(self._steps_done() // self.steps_per_task + 1, self.num_tasks)
@@ -140,7 +145,7 @@ class TaskStreamDataModule(LightningDataModule):
     def train_dataloader(self) -> StreamLoader:
         trainer = self.trainer
         self.check_batches(trainer)
-        stream = self.stream(self.tasks("train", trainer.strategy.root_device if trainer else _CPU), global_seed())
+        stream = self.stream(self.tasks("train", trainer.strategy.root_device if trainer else _CPU), given_seed() or 0)
         if trainer is None:
             return StreamLoader(stream, self._steps_done)
         return StreamLoader(

@@ -1,6 +1,7 @@
 """Checkpoints from which a run goes on exactly as if it had not stopped."""
 
 from dataclasses import dataclass
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
@@ -8,12 +9,14 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
-from stabgap_pl import random_state
-from stabgap_pl.callbacks.evaluation import PerIterationEvalCallback
-from stabgap_pl.config_files import flatten
+from stabgap_pl.core import random_state
 from stabgap_pl.errors import InputError
+from stabgap_pl.integrations.lightning.evaluation import PerIterationEvalCallback
+from stabgap_pl.integrations.lightning.internals import after_batch_end
 from stabgap_pl.limits import check_count
-from stabgap_pl.run_files import FORMAT_VERSION, check_format, replacing
+from stabgap_pl.storage import formats
+from stabgap_pl.storage.configs import flatten
+from stabgap_pl.storage.files import replacing
 
 LAST_CHECKPOINT = Path("checkpoints", "last.ckpt")
 _KEY = "stabgap"
@@ -37,13 +40,13 @@ class SavedRun:
             raise InputError(f"Cannot read {path}: it is truncated, damaged or not a checkpoint.") from error
         if not isinstance(checkpoint, dict) or _KEY not in checkpoint:
             raise InputError(f"{path} is not a checkpoint of `stabgap fit`.")
-        check_format(checkpoint[_KEY]["format_version"], path)
-        return cls(path, checkpoint[_KEY]["config"], checkpoint["global_step"])
+        return cls(path, formats.FIT.read(checkpoint[_KEY], path)["config"], checkpoint["global_step"])
 
     def defaults(self, keep_callbacks: bool) -> dict[str, Any]:
-        """The config, less what only told the last process when to stop."""
+        """The config, less what only told the last process when to stop, and what only another Lightning has."""
         dropped = {"max_steps", "max_time"} | (set() if keep_callbacks else {"callbacks"})
-        return self.config | {"trainer": {k: v for k, v in self.config["trainer"].items() if k not in dropped}}
+        kept = signature(Trainer).parameters.keys() - dropped
+        return self.config | {"trainer": {k: v for k, v in self.config["trainer"].items() if k in kept}}
 
     def refuse_changes(self, config: dict[str, Any], keys: tuple[str, ...]) -> None:
         saved, now = flatten(self.config), flatten(config)
@@ -67,10 +70,10 @@ class ExactResume(Callback):
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         state = random_state.capture(pl_module.device)
-        checkpoint[_KEY] = {"format_version": FORMAT_VERSION, "config": self._config, "random_state": state}
+        checkpoint[_KEY] = formats.FIT.stamped({"config": self._config, "random_state": state})
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        self._random_state = checkpoint[_KEY]["random_state"]
+        self._random_state = formats.FIT.read(checkpoint[_KEY], "The checkpoint")["random_state"]
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._random_state is not None:
@@ -96,12 +99,15 @@ class LastCheckpoint(Checkpoint):
         self._step_before_batch = trainer.global_step
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        after_batch_end(trainer, lambda: self._save_if_due(trainer))
+
+    def _save_if_due(self, trainer: Trainer) -> None:
         # Only here is the state whole: an exception may fall between the optimizer and the scheduler.
         step = trainer.global_step
         # Saving is collective, and a signal reaches the processes at different steps.
         stopping = trainer.should_stop or (trainer.received_sigterm and trainer.world_size == 1)
         is_due = stopping or step in (1, trainer.max_steps) or step % self.every_n_steps == 0
-        if is_due and step > self._step_before_batch and not self._evaluation.record.diverged:
+        if is_due and step > self._step_before_batch and not self._evaluation.monitor.diverged:
             self._save(trainer)
 
     def _save(self, trainer: Trainer) -> None:

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
+import lightning
 import torch
 import yaml
 from lightning.fabric.plugins.environments.lightning import LightningEnvironment
@@ -17,17 +18,17 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
-from stabgap_pl.callbacks.evaluation import PerIterationEvalCallback
-from stabgap_pl.callbacks.gap_metrics import GapMetricsCallback
-from stabgap_pl.callbacks.weight_average import WeightAverageCallback
-from stabgap_pl.config_files import flatten, read_config
 from stabgap_pl.data.datamodule import TaskStreamDataModule
 from stabgap_pl.errors import InputError
 from stabgap_pl.experiment.checkpoints import ExactResume, LastCheckpoint, SavedRun
 from stabgap_pl.experiment.parser import ShortErrorParser, add_experiment_arguments
 from stabgap_pl.experiment.progress import RunProgressBar
+from stabgap_pl.integrations.lightning.evaluation import PerIterationEvalCallback
+from stabgap_pl.integrations.lightning.gap_metrics import GapMetricsCallback
+from stabgap_pl.integrations.lightning.weight_average import WeightAverageCallback
 from stabgap_pl.limits import check_count
-from stabgap_pl.module import Classifier
+from stabgap_pl.recipes.classifier import Classifier
+from stabgap_pl.storage.configs import flatten, read_config
 
 _QUIET: dict[str, Any] = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
 _DESCRIPTIONS = {
@@ -76,7 +77,6 @@ class Experiment(LightningCLI):
             run=False,
             save_config_callback=None,
             auto_configure_optimizers=False,
-            parser_class=ShortErrorParser,
             parser_kwargs={
                 "prog": f"stabgap {command}",
                 "description": _DESCRIPTIONS[command],
@@ -89,6 +89,11 @@ class Experiment(LightningCLI):
     @property
     def uses_default_logger(self) -> bool:
         return self.settings["trainer"]["logger"] in (None, True)
+
+    def init_parser(self, **kwargs: Any) -> LightningArgumentParser:
+        parser = ShortErrorParser(dump_header=[f"lightning.pytorch=={lightning.__version__}"], **kwargs)
+        parser.add_argument("-c", "--config", action="config", help="A YAML file of these keys.")
+        return parser
 
     def add_default_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_argument(
@@ -109,7 +114,7 @@ class Experiment(LightningCLI):
         if self.saved_run is not None:
             defaults = self.saved_run.defaults(keep_callbacks="trainer.callbacks+" not in self._given_keys)
             args = [f"--config={json.dumps(defaults)}", *args]
-        with blaming("Cannot read the config"):
+        with as_input_error("Cannot read the config"):
             self.config = parser.parse_args(args)
         check_count("seed_everything", self.config.seed_everything, least=0, most=2**32 - 1)
         #: The config as plain data; it repeats the run from its start.
@@ -122,7 +127,7 @@ class Experiment(LightningCLI):
             torch.set_num_threads(self.config.threads)
 
     def instantiate_classes(self) -> None:
-        with blaming("Invalid config"):
+        with as_input_error("Invalid config"):
             self._fill_in_data_sizes()
             super().instantiate_classes()
 
@@ -182,7 +187,7 @@ def find_user_modules() -> None:
 
 
 @contextmanager
-def blaming(subject: str) -> Iterator[None]:
+def as_input_error(subject: str) -> Iterator[None]:
     """Report whatever code named in a config raises as a fault of that config."""
     try:
         yield

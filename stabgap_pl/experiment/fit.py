@@ -10,13 +10,14 @@ import torch
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities import rank_zero_only
 
-from stabgap_pl.config_files import result_settings
 from stabgap_pl.experiment.checkpoints import LAST_CHECKPOINT
 from stabgap_pl.experiment.cli import Experiment
 from stabgap_pl.experiment.folders import open_folder
 from stabgap_pl.experiment.preflight import check_fit
-from stabgap_pl.metrics.summary import RUN_METRICS
-from stabgap_pl.tables import summary_text
+from stabgap_pl.integrations.lightning.host import is_smoke_test
+from stabgap_pl.metrics.registry import RUN_METRICS
+from stabgap_pl.report.run_text import summary_text
+from stabgap_pl.storage.configs import result_settings
 
 _MOST_GAPS_PRINTED = 10
 _say = rank_zero_only(print)
@@ -32,7 +33,9 @@ def fit(args: list[str]) -> int:
     except SystemExit:  # how Lightning leaves after a signal, with code 0 for SIGTERM
         _say(f"Interrupted. {_how_to_resume(folder)}")
         return 128 + (signal.SIGTERM if experiment.trainer.received_sigterm else signal.SIGINT)
-    if experiment.trainer.is_global_zero:
+    if is_smoke_test(experiment.trainer):
+        _say("The fast_dev_run went through. It records nothing.")
+    elif experiment.trainer.is_global_zero:
         _present(experiment, folder)
     return 0
 
@@ -43,13 +46,11 @@ def train(experiment: Experiment) -> None:
         # Lightning cannot see that the stream resumes exactly, that every step is logged, or its own use of torch.
         for message in ("You're resuming from a checkpoint", "The number of training batches", ".*LeafSpec"):
             warnings.filterwarnings("ignore", message)
-        experiment.trainer.fit(
-            experiment.model, datamodule=experiment.datamodule, ckpt_path=ckpt_path, weights_only=True
-        )
+        experiment.trainer.fit(experiment.model, datamodule=experiment.datamodule, ckpt_path=ckpt_path)
 
 
 def _present(experiment: Experiment, folder: Path) -> None:
-    from stabgap_pl.plots.run import save_run_figure  # late, so that errors and --help do not wait for it
+    from stabgap_pl.report.plots.run import save_run_figure  # late, so that errors and --help do not wait for it
 
     summary = experiment.gaps.summary
     _log_hyperparameters(experiment, summary)
@@ -75,7 +76,7 @@ def _log_hyperparameters(experiment: Experiment, summary: dict[str, Any]) -> Non
     metrics = {f"hparams/{name}": summary[name] for name in RUN_METRICS if summary[name] is not None}
     for logger in experiment.trainer.loggers:
         if isinstance(logger, TensorBoardLogger):
-            logger.log_hyperparams(parameters, metrics, experiment.evaluation.record.step)
+            logger.log_hyperparams(parameters, metrics, experiment.evaluation.monitor.record.step)
             # The logger wrote this file while it had nothing to put in it; finalising writes it anew.
             Path(logger.log_dir, logger.NAME_HPARAMS_FILE).unlink(missing_ok=True)
         else:

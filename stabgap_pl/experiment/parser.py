@@ -10,18 +10,19 @@ from jsonargparse import Namespace
 from jsonargparse.typing import Path_fr
 from lightning.pytorch.cli import LightningArgumentParser
 
-from stabgap_pl.callbacks.evaluation import PerIterationEvalCallback
-from stabgap_pl.callbacks.gap_metrics import GapMetricsCallback
-from stabgap_pl.callbacks.scheduler_reset import SchedulerResetCallback
-from stabgap_pl.callbacks.weight_average import WeightAverageCallback
-from stabgap_pl.config_files import CONFIG_ENCODING
 from stabgap_pl.errors import InputError
 from stabgap_pl.experiment.checkpoints import LastCheckpoint
-from stabgap_pl.module import THESIS_LR
+from stabgap_pl.integrations.lightning.evaluation import PerIterationEvalCallback
+from stabgap_pl.integrations.lightning.gap_metrics import GapMetricsCallback
+from stabgap_pl.integrations.lightning.scheduler_reset import SchedulerResetCallback
+from stabgap_pl.integrations.lightning.weight_average import WeightAverageCallback
+from stabgap_pl.recipes.classifier import THESIS_LR
+from stabgap_pl.storage.configs import CONFIG_ENCODING
 
 _FOR_OTHER_MODELS = (
     *("eval_sets", "predict_fn", "metric", "task_fn", "dirpath"),
     *("name", "higher_is_better", "percent", "allow_new_module", "evaluation"),
+    *("ignore_index", "pretrained_tasks", "num_tasks", "setting", "run_seed"),
 )
 CALLBACK_SECTIONS = {
     "eval": PerIterationEvalCallback,

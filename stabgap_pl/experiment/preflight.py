@@ -4,12 +4,12 @@ import torch
 from lightning.pytorch.utilities import rank_zero_warn
 from torch.optim.lr_scheduler import OneCycleLR, ReduceLROnPlateau
 
-from stabgap_pl.callbacks.eval_mode import eval_mode
-from stabgap_pl.config_files import RESULT_KEYS
+from stabgap_pl.core.model_state import eval_mode
 from stabgap_pl.errors import InputError
-from stabgap_pl.experiment.cli import Experiment, blaming
+from stabgap_pl.experiment.cli import Experiment, as_input_error
 from stabgap_pl.metrics.curves import default_task_names
-from stabgap_pl.module import TRAIN_LOSS, Classifier
+from stabgap_pl.recipes.classifier import TRAIN_LOSS, Classifier
+from stabgap_pl.storage.configs import RESULT_KEYS
 
 # Trainer settings that mean nothing for one stream of steps, with the values that say so.
 _EPOCH_SETTINGS = {
@@ -29,7 +29,7 @@ def check_fit(experiment: Experiment) -> None:
                 "trainer.max_steps and trainer.max_time stop it early, to be resumed."
             )
     experiment.datamodule.check_batches(experiment.trainer)
-    experiment.evaluation.prepare_fit(experiment.trainer, experiment.model)
+    experiment.evaluation.prepare_fit(experiment.trainer)
     _check_resume(experiment)
     check_network(experiment)
     check_schedule(experiment, experiment.model)
@@ -38,7 +38,7 @@ def check_fit(experiment: Experiment) -> None:
 def check_network(experiment: Experiment) -> None:
     network, images = experiment.model.network, torch.zeros(2, *experiment.datamodule.image_shape)
     subject = f"model.network cannot take images of shape {tuple(images.shape[1:])}"
-    with blaming(subject), eval_mode(network), torch.no_grad():
+    with as_input_error(subject), eval_mode(network), torch.no_grad():
         logits = network(images)
     classes = experiment.datamodule.num_classes
     if not isinstance(logits, torch.Tensor) or logits.ndim != 2 or logits.shape[1] < classes:
@@ -57,12 +57,12 @@ def _check_resume(experiment: Experiment) -> None:
 
 def check_schedule(experiment: Experiment, model: Classifier) -> None:
     data = experiment.datamodule
-    with blaming("model.optimizer"):
+    with as_input_error("model.optimizer"):
         optimizer = model.make_optimizer(model.parameters())
         momentum = optimizer.param_groups[0].get("momentum")
     if model.make_scheduler is None:
         return
-    with blaming("model.lr_scheduler"):
+    with as_input_error("model.lr_scheduler"):
         scheduler = model.make_scheduler(optimizer)
     if momentum == 0 and optimizer.param_groups[0]["momentum"] != 0:
         rank_zero_warn(
@@ -77,7 +77,7 @@ def check_schedule(experiment: Experiment, model: Classifier) -> None:
 
 
 def _check_monitor(experiment: Experiment, mode: str) -> None:
-    tasks = default_task_names(1 if experiment.evaluation.seen_only else experiment.datamodule.num_tasks)
+    tasks = default_task_names(1 if experiment.evaluation.options.seen_only else experiment.datamodule.num_tasks)
     modes = {TRAIN_LOSS: "min"} | {f"accuracy/{name}": "max" for name in ("current_task", "seen_tasks", *tasks)}
     monitor = experiment.model.monitor
     if monitor not in modes and not experiment.settings["trainer"]["callbacks"]:  # those may log more

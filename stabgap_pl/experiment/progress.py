@@ -8,7 +8,8 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from tqdm import tqdm
 
-from stabgap_pl.callbacks.evaluation import PerIterationEvalCallback
+from stabgap_pl.integrations.lightning.evaluation import PerIterationEvalCallback
+from stabgap_pl.integrations.lightning.internals import after_batch_end
 
 _MOST_ACCURACIES = 4
 _SECONDS_BETWEEN_LINES_IN_A_LOG = 10
@@ -40,9 +41,7 @@ class RunProgressBar(ProgressBar):
             )
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
-        if self._bar is not None:
-            self._bar.set_description_str(self._status(), refresh=False)
-            self._bar.update(trainer.global_step - self._bar.n)
+        after_batch_end(trainer, lambda: self._advance(trainer))
 
     def on_train_end(self, *_: Any) -> None:
         self._close()
@@ -50,14 +49,19 @@ class RunProgressBar(ProgressBar):
     def on_exception(self, *_: Any) -> None:
         self._close()
 
+    def _advance(self, trainer: Trainer) -> None:
+        if self._bar is not None:
+            self._bar.set_description_str(self._status(), refresh=False)
+            self._bar.update(trainer.global_step - self._bar.n)
+
     def _close(self) -> None:
         if self._bar is not None:
             self._bar.close()
             self._bar = None
 
     def _status(self) -> str:
-        record = self._evaluation.record
-        scores = record.latest_scores
+        record = self._evaluation.monitor.record
+        scores = record.scores()
         cells = ["   -" if math.isnan(score) else f"{score:4.1f}" for score in scores]
         if len(cells) > _MOST_ACCURACIES:  # the first task and the latest ones
             last = max(record.task, _MOST_ACCURACIES)

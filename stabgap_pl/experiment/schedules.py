@@ -5,9 +5,9 @@ from typing import Any
 import yaml
 from jsonargparse import Namespace
 
-from stabgap_pl.experiment.cli import Experiment, blaming
+from stabgap_pl.experiment.cli import Experiment, as_input_error
 from stabgap_pl.experiment.parser import ShortErrorParser
-from stabgap_pl.module import Classifier
+from stabgap_pl.recipes.classifier import Classifier
 
 
 class ScheduleVariants:
@@ -21,7 +21,7 @@ class ScheduleVariants:
     def model(self, arguments: list[str]) -> Classifier:
         """A module with that schedule, around the experiment's own network."""
         config = self._parse(arguments)
-        with blaming("Invalid config"):
+        with as_input_error("Invalid config"):
             return Classifier(self.experiment.model.network, **self._parser.instantiate_classes(config).model)
 
     def settings(self, arguments: list[str]) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from statistics import fmean
 from stabgap_pl.errors import InputError
 from stabgap_pl.experiment.cli import Experiment
 from stabgap_pl.experiment.preflight import check_network
-from stabgap_pl.tables import text_table
+from stabgap_pl.report.table import Table
 
 
 def score_checkpoint(args: list[str]) -> int:
@@ -20,9 +20,7 @@ def score_checkpoint(args: list[str]) -> int:
         # The data is in memory, and the training callbacks are left out on purpose.
         for message in (".*does not have many workers", "Be aware that when using `ckpt_path`", ".*LeafSpec"):
             warnings.filterwarnings("ignore", message)
-        results = experiment.trainer.test(
-            experiment.model, datamodule=data, ckpt_path=saved.path, verbose=False, weights_only=True
-        )
+        results = experiment.trainer.test(experiment.model, datamodule=data, ckpt_path=saved.path, verbose=False)
     accuracies = [results[index][f"test_accuracy/task_{index + 1}"] for index in range(len(results))]
     rows = [
         [f"task_{task}", description, f"{accuracy:.2f}"]
@@ -30,5 +28,5 @@ def score_checkpoint(args: list[str]) -> int:
     ]
     weights = "weights" if experiment.average.decay is None else "averaged weights"
     print(f"The {weights} after {saved.step} steps, on each task's whole test set:\n")
-    print(text_table(["task", "images", "accuracy"], [*rows, ["mean", "", f"{fmean(accuracies):.2f}"]]))
+    print(Table(["task", "images", "accuracy"], [*rows, ["mean", "", f"{fmean(accuracies):.2f}"]]).as_text())
     return 0

@@ -1,5 +1,7 @@
 """The one array convention: a row per evaluation, a column per task, NaN where nothing was evaluated."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
@@ -34,11 +36,17 @@ class Measure:
 class Curves:
     """Every followed task's score over a run. Tasks are numbered from 1, and column k - 1 is task k.
 
+    A run is a series of stretches, also numbered from 1, each of which trains one task. Stretch k trains task k,
+    unless the tasks come in another order or return. A stretch without updates ends at the step at which it begins.
+
     Attributes:
         steps: Updates done before each row; strictly increasing.
         scores: Shape (rows, followed tasks).
-        task_ends: The last step of each training task that has ended. Rows may go on past the last.
+        task_ends: The last step of each stretch that has ended. Rows may go on past the last.
         lr: The LR of the update that led to each row, where known.
+        task_order: The task of each stretch that has begun; None for 1, 2, 3 and so on.
+        start_scores: Shape (stretches, followed tasks): the scores of the weights that each stretch starts from,
+            where known. For a stretch without updates, of the weights that it ends with.
     """
 
     steps: Steps
@@ -48,27 +56,44 @@ class Curves:
     measure: Measure = Measure()
     lr: Values | None = None
     raw_scores: Values | None = None
+    task_order: tuple[int, ...] | None = None
+    start_scores: Values | None = None
 
     @property
     def raw(self) -> "Curves | None":
         """The curves of the weights being trained, where `scores` are those of their average."""
-        return None if self.raw_scores is None else replace(self, scores=self.raw_scores, raw_scores=None)
+        if self.raw_scores is None:
+            return None
+        return replace(self, scores=self.raw_scores, raw_scores=None, start_scores=None)
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        return tuple(range(1, len(self.task_ends) + 2)) if self.task_order is None else self.task_order
 
     @property
     def switches(self) -> tuple[int, ...]:
         """The steps after which another task's updates follow."""
-        return tuple(end for end in self.task_ends if end < self.steps[-1])
+        return tuple(end for end in dict.fromkeys(self.task_ends) if end < self.steps[-1])
 
-    def start_of(self, task: int) -> int:
-        return self.task_ends[task - 2] if task > 1 else 0
+    def start_of(self, stretch: int) -> int:
+        return self.task_ends[stretch - 2] if stretch > 1 else 0
 
-    def seen_during(self, train_task: int) -> range:
-        """The followed tasks that have arrived by `train_task`."""
-        return range(1, min(train_task, len(self.task_names)) + 1)
+    def end_of(self, stretch: int) -> int:
+        return self.task_ends[stretch - 1]
+
+    def first_stretch_of(self, task: int) -> int:
+        return self.order.index(task) + 1
+
+    def arrival_of(self, task: int) -> int | None:
+        return self.start_of(self.first_stretch_of(task)) if task in self.order else None
+
+    def seen_by(self, stretch: int) -> list[int]:
+        """The followed tasks that have arrived by `stretch`."""
+        return sorted({task for task in self.order[:stretch] if task <= len(self.task_names)})
 
     def between(self, task: int, first_step: int, last_step: int) -> tuple[Steps, Values]:
         """The evaluations of `task` from `first_step` to `last_step`, both included."""
-        first, stop = np.searchsorted(self.steps, [first_step, last_step + 1])
+        first, stop = self.steps.searchsorted([first_step, last_step + 1])
         values = self.scores[first:stop, task - 1]
         evaluated = ~np.isnan(values)
         return self.steps[first:stop][evaluated], values[evaluated]
@@ -84,17 +109,44 @@ class Curves:
             )
         return float(values[0])
 
-    def until_task(self, train_task: int) -> "Curves":
-        """These curves with only the first `train_task` tasks counted as ended."""
-        return replace(self, task_ends=self.task_ends[:train_task])
+    def start_score(self, task: int, stretch: int) -> float | None:
+        if self.start_scores is None or stretch > len(self.start_scores):
+            return None
+        score = float(self.start_scores[stretch - 1, task - 1])
+        return None if math.isnan(score) else score
 
-    def smoothed(self, weight: float) -> "Curves":
-        """Each curve's moving average, started at the switch at which its task arrives."""
-        scores = np.full_like(self.scores, np.nan)
-        for task in self.seen_during(len(self.task_ends) + 1):
-            rows = (self.steps >= self.start_of(task)) & ~np.isnan(self.scores[:, task - 1])
-            scores[rows, task - 1] = moving_average(self.scores[rows, task - 1], weight)
-        return replace(self, scores=scores)
+    def final_scores(self, stretch: int) -> list[float | None]:
+        """Each followed task's score when `stretch` ended; None for tasks yet to arrive."""
+        end = self.end_of(stretch)
+        scores: list[float | None] = [None] * len(self.task_names)
+        for task in self.seen_by(stretch):
+            without_updates = self.start_score(task, stretch) if end == self.start_of(stretch) else None
+            scores[task - 1] = self.at(task, end) if without_updates is None else without_updates
+        return scores
+
+    def cut(self, first_step: int, last_step: int) -> "Curves":
+        """Only the rows from `first_step` to `last_step`, both included."""
+        rows = slice(*self.steps.searchsorted([first_step, last_step + 1]))
+        lr, raw = (None if column is None else column[rows] for column in (self.lr, self.raw_scores))
+        return replace(self, steps=self.steps[rows], scores=self.scores[rows], lr=lr, raw_scores=raw)
+
+    def smoothed(self, weight: float, so_far: Mapping[int, float] | None = None) -> "Curves":
+        """Each curve's moving average, started at the switch at which its task arrives.
+
+        For curves that were `cut`, `so_far` has the averages at their first row, by task.
+        """
+        smooth = np.full_like(self.scores, np.nan)
+        for task in self.seen_by(len(self.task_ends) + 1):
+            rows = (self.steps >= (self.arrival_of(task) or 0)) & ~np.isnan(self.scores[:, task - 1])
+            values = self.scores[rows, task - 1]
+            if so_far and task in so_far:
+                values[0] = so_far[task]
+            smooth[rows, task - 1] = moving_average(values, weight)
+        starts = None
+        if self.start_scores is not None:  # a change between two tasks counts as much as any new value
+            at = self.steps.searchsorted([0, *self.task_ends][: len(self.start_scores)]).clip(max=len(smooth) - 1)
+            starts = smooth[at] + weight * (self.start_scores[: len(at)] - self.scores[at])
+        return replace(self, scores=smooth, start_scores=starts)
 
 
 def default_task_names(count: int) -> tuple[str, ...]:

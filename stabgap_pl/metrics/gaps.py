@@ -1,6 +1,7 @@
 """The gap of one task at one switch."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, TypedDict
 
 import numpy as np
 
@@ -11,7 +12,31 @@ RECOVERY_PERCENTS = (100, 99, 98, 97)
 EQUAL_WITHIN = 3e-7
 
 
-def measure_gap(steps: Steps, values: Values, window: int | None = None, sign: int = 1) -> dict[str, Any]:
+class GapMeasures(TypedDict):
+    reference: float
+    minimum: float
+    height: float
+    relative_height: float | None
+    boundary_change: float | None
+    time_to_min: int
+    recovery: dict[str, int | None]
+    drop_slope: float
+    auc_loss: float | None
+    max_spacing: int
+
+
+class Gap(GapMeasures):
+    """The gap of `task` while `train_task` was trained, in the run's stretch number `stretch`."""
+
+    task: int
+    train_task: int
+    stretch: int
+    switch_step: int
+
+
+def measure_gap(
+    steps: Steps, values: Values, window: int | None = None, sign: int = 1, start: float | None = None
+) -> GapMeasures:
     """Measure a curve that runs from the switch `s` (its first step) to the end `e` of the new task.
 
     With A the curve, and m the first step of its least value in s..s + window:
@@ -23,48 +48,58 @@ def measure_gap(steps: Steps, values: Values, window: int | None = None, sign: i
     (9.0, 2, -4.5, 0.0387)
     >>> gap["recovery"]
     {'100': None, '99': 5, '98': 4, '97': 4}
+
+    `start` is the score of the weights that the new task starts from. The window opens with it, and the reference is
+    the better of it and A[s].
+
+    >>> gap = measure_gap(np.arange(3), np.array([90.0, 70, 80]), start=60)
+    >>> gap["boundary_change"], gap["reference"], gap["height"], gap["time_to_min"]
+    (-30.0, 90.0, 30.0, 0)
     """
-    elapsed = steps - steps[0]
+    elapsed, at_switch = steps - steps[0], float(values[0])
+    if start is not None:
+        values = np.concatenate([[start], values[1:]])
     goodness = sign * values
+    reference = max(sign * at_switch, float(goodness[0]))
     window_end = elapsed[-1] if window is None else min(window, int(elapsed[-1]))
     worst = int(goodness[elapsed <= window_end].argmin())
-    height = float(goodness[0] - goodness[worst])
-    scale = abs(float(values[0]))
+    height = float(reference - goodness[worst])
+    scale = abs(reference)
     return {
-        "reference": float(values[0]),
+        "reference": sign * reference,
         "minimum": float(values[worst]),
         "height": height,
         "relative_height": height / scale if scale else None,
+        "boundary_change": None if start is None else start - at_switch,
         "time_to_min": int(elapsed[worst]),
         "recovery": {
-            str(percent): recovery_time(elapsed, goodness, worst, percent) if scale else None
+            str(percent): recovery_time(elapsed[worst:], goodness[worst:], reference, percent) if scale else None
             for percent in RECOVERY_PERCENTS
         },
         "drop_slope": least_squares_slope(elapsed[: worst + 1], values[: worst + 1]),
-        "auc_loss": (float(goodness[0]) - mean_over_steps(elapsed, goodness, 0)) / scale if scale else None,
+        "auc_loss": (reference - mean_over_steps(elapsed, goodness, 0)) / scale if scale else None,
         # A stride that only begins in the window can hide its minimum too.
-        "max_spacing": int(np.diff(elapsed)[elapsed[:-1] < window_end].max()),
+        "max_spacing": int((elapsed[1:] - elapsed[:-1])[elapsed[:-1] < window_end].max()),
     }
 
 
-def recovery_by_name(gap: dict[str, Any]) -> dict[str, int | None]:
+def recovery_by_name(gap: Mapping[str, Any]) -> dict[str, int | None]:
     """A gap's recovery times as scalars of their own, for logs and tables."""
     return {f"recovery_{percent}": steps for percent, steps in gap["recovery"].items()}
 
 
-def recovery_time(elapsed: Steps, values: Values, worst: int, percent: int) -> int | None:
-    """Steps from the switch until the curve, from row `worst` on, is back at `percent` of its first value.
+def recovery_time(elapsed: Steps, values: Values, reference: float, percent: int) -> int | None:
+    """Steps from the switch until a curve that begins at its minimum is back at `percent` of `reference`.
 
     0 if it was never below that level, None if it does not get back.
 
-    >>> recovery_time(np.array([0, 5, 10]), np.array([50.0, 40.0, 49.0]), worst=1, percent=98)
+    >>> recovery_time(np.array([5, 10]), np.array([40.0, 49.0]), reference=50, percent=98)
     10
     """
-    level = values[0] - abs(values[0]) * (1 - percent / 100 + EQUAL_WITHIN)
-    recovered = values[worst:] >= level
+    recovered = values >= reference - abs(reference) * (1 - percent / 100 + EQUAL_WITHIN)
     if recovered[0]:
         return 0
-    return int(elapsed[worst + recovered.argmax()]) if recovered.any() else None
+    return int(elapsed[recovered.argmax()]) if recovered.any() else None
 
 
 def least_squares_slope(steps: Steps, values: Values) -> float:
@@ -79,17 +114,19 @@ def least_squares_slope(steps: Steps, values: Values) -> float:
     return float((centred * (values - values.mean())).sum() / (centred**2).sum())
 
 
-def gaps_during(curves: Curves, train_task: int, window: int | None = None) -> list[dict[str, Any]]:
-    """The gap of every earlier task while `train_task` was trained."""
-    switch, end = curves.start_of(train_task), curves.task_ends[train_task - 1]
-    gaps = []
-    for task in curves.seen_during(train_task - 1):
-        curves.at(task, switch)  # a neighbouring row in its place could hide most of the gap
-        curves.at(task, end)
-        gap = measure_gap(*curves.between(task, switch, end), window, curves.measure.sign)
-        gaps.append({"task": task, "train_task": train_task, "switch_step": switch, **gap})
+def gaps_during(curves: Curves, stretch: int, window: int | None = None) -> list[Gap]:
+    """The gap of every other task seen so far. A stretch without updates has none."""
+    switch, end, train_task = curves.start_of(stretch), curves.end_of(stretch), curves.order[stretch - 1]
+    gaps: list[Gap] = []
+    for task in curves.seen_by(stretch - 1) if end > switch else ():
+        if task != train_task:
+            curves.at(task, switch)  # a neighbouring row in its place could hide most of the gap
+            curves.at(task, end)
+            start = curves.start_score(task, stretch)
+            measures = measure_gap(*curves.between(task, switch, end), window, curves.measure.sign, start)
+            gaps.append({"task": task, "train_task": train_task, "stretch": stretch, "switch_step": switch, **measures})
     return gaps
 
 
-def all_gaps(curves: Curves, window: int | None = None) -> list[dict[str, Any]]:
-    return [gap for task in range(2, len(curves.task_ends) + 1) for gap in gaps_during(curves, task, window)]
+def all_gaps(curves: Curves, window: int | None = None) -> list[Gap]:
+    return [gap for stretch in range(2, len(curves.task_ends) + 1) for gap in gaps_during(curves, stretch, window)]

@@ -1,9 +1,11 @@
-"""Whole-run measures of stability, as they stand at the end of the last task that ended.
+"""Measures of one task's stability over a whole run.
 
-All but `anytime_accuracy` and `steps_to_reach` are from De Lange, van de Ven and Tuytelaars, "Continual evaluation for
-lifelong learning: Identifying the stability gap", ICLR 2023.
+The worst score and the windowed falls and rises are from De Lange, van de Ven and Tuytelaars, "Continual evaluation
+for lifelong learning: Identifying the stability gap", ICLR 2023.
 """
 
+import math
+from dataclasses import dataclass, field
 from statistics import fmean
 
 import numpy as np
@@ -11,23 +13,37 @@ import numpy as np
 from stabgap_pl.metrics.curves import Curves, Values, mean_over_steps
 from stabgap_pl.metrics.gaps import EQUAL_WITHIN
 
-
-def min_acc(curves: Curves) -> float | None:
-    """The mean over earlier tasks of the worst score after that task's own training ended."""
-    ends, sign = curves.task_ends, curves.measure.sign
-    worst = [
-        sign * (sign * curves.between(task, ends[task - 1] + 1, ends[-1])[1]).min()
-        for task in curves.seen_during(len(ends) - 1)
-    ]
-    return fmean(worst) if worst else None
+WINDOWS = (10, 100)
 
 
-def wc_acc(curves: Curves) -> float | None:
-    """A_k / k + (1 - 1 / k) * min_acc, with k the last task trained."""
-    last_task, earlier = len(curves.task_ends), min_acc(curves)
-    if earlier is None or last_task > len(curves.task_names):
-        return None
-    return curves.at(last_task, curves.task_ends[-1]) / last_task + (1 - 1 / last_task) * earlier
+@dataclass(frozen=True)
+class Extremes:
+    """The extremes of a curve on which higher is better. It is read piece by piece, each piece once.
+
+    Attributes:
+        falls: For each of `WINDOWS`, the largest fall within that many evaluations. Likewise `rises`.
+        worst: The least value since the task's own training first ended.
+        tail: The last values read, from which a fall may still start.
+
+    >>> extremes = Extremes().after(np.array([20.0, 90.0]), own=2).after(np.array([30.0, 80.0]), own=0)
+    >>> extremes.falls[10], extremes.rises[10], extremes.worst
+    (60.0, 70.0, 30.0)
+    """
+
+    falls: dict[int, float] = field(default_factory=lambda: dict.fromkeys(WINDOWS, 0.0))
+    rises: dict[int, float] = field(default_factory=lambda: dict.fromkeys(WINDOWS, 0.0))
+    worst: float = math.inf
+    tail: Values = field(default_factory=lambda: np.empty(0))
+
+    def after(self, values: Values, own: int) -> "Extremes":
+        """With `values` read too, of which the first `own` are from the task's own training."""
+        joined = np.concatenate([self.tail, values])
+        return Extremes(
+            {window: max(fall, largest_fall(joined, window)) for window, fall in self.falls.items()},
+            {window: max(rise, largest_fall(-joined, window)) for window, rise in self.rises.items()},
+            float(values[own:].min(initial=self.worst)),
+            joined[-max(WINDOWS) :],
+        )
 
 
 def largest_fall(values: Values, window: int) -> float:
@@ -46,36 +62,28 @@ def largest_fall(values: Values, window: int) -> float:
     return float((peak - values).max())
 
 
-def windowed_forgetting(curves: Curves, window: int) -> float:
-    """The mean over tasks seen of the largest worsening within `window` evaluations."""
-    return _mean_largest_fall(curves, window, curves.measure.sign)
+def wc_acc(current: float, min_acc: float, tasks: int) -> float:
+    """A_k / k + (1 - 1 / k) * min_acc, with k tasks trained and A_k the score of the last.
+
+    >>> wc_acc(80, 40, 4)
+    50.0
+    """
+    return current / tasks + (1 - 1 / tasks) * min_acc
 
 
-def windowed_plasticity(curves: Curves, window: int) -> float:
-    """The mean over tasks seen of the largest improvement within `window` evaluations."""
-    return _mean_largest_fall(curves, window, -curves.measure.sign)
-
-
-def _mean_largest_fall(curves: Curves, window: int, sign: int) -> float:
-    return fmean(
-        largest_fall(sign * curves.between(task, curves.start_of(task), curves.task_ends[-1])[1], window)
-        for task in curves.seen_during(len(curves.task_ends))
-    )
-
-
-def anytime_accuracy(curves: Curves) -> float:
-    """The mean over steps of the mean score of the tasks seen by that step."""
-    total = 0.0
-    for train_task, end in enumerate(curves.task_ends, 1):
-        start = curves.start_of(train_task)
-        means = [mean_over_steps(*curves.between(task, start, end), start) for task in curves.seen_during(train_task)]
-        total += (end - start) * fmean(means)
-    return total / curves.task_ends[-1]
+def summed_score(curves: Curves, stretch: int) -> float:
+    """The sum, over the steps of a stretch, of the mean score of the tasks seen."""
+    start, end = curves.start_of(stretch), curves.end_of(stretch)
+    if start == end:
+        return 0.0
+    means = [mean_over_steps(*curves.between(task, start, end), start) for task in curves.seen_by(stretch)]
+    return (end - start) * fmean(means)
 
 
 def steps_to_reach(curves: Curves, task: int, level: float) -> int | None:
     """Steps from a task's arrival until its score first reaches `level`; None if not within its own training."""
-    start = curves.start_of(task)
-    steps, values = curves.between(task, start, curves.task_ends[task - 1])
+    stretch = curves.first_stretch_of(task)
+    start = curves.start_of(stretch)
+    steps, values = curves.between(task, start, curves.end_of(stretch))
     reached = steps[values >= level * (1 - EQUAL_WITHIN)]
     return int(reached[0]) - start if len(reached) else None

@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from stabgap_pl.aggregation.groups import DEFAULT_RANKING, Group, Run, sweep_group
-from stabgap_pl.config_files import flatten, read_config, result_settings
 from stabgap_pl.errors import InputError
-from stabgap_pl.run_files import CONFIG_FILE, CURVES_FILE, METRICS_FILE, read_metrics
-from stabgap_pl.sweep_files import MANIFEST_FILE, SweepFolder
+from stabgap_pl.metrics.registry import DEFAULT_RANKING
+from stabgap_pl.report.groups import Group, Run, sweep_group
+from stabgap_pl.storage.configs import flatten, read_config, result_settings
+from stabgap_pl.storage.files import CONFIG_FILE, CURVES_FILE, METRICS_FILE
+from stabgap_pl.storage.runs import read_metrics
+from stabgap_pl.storage.sweeps import MANIFEST_FILE, SweepFolder
 
 _SEARCH_DEPTH = 4
 _UNSWEPT_SOURCE = "runs"
@@ -72,11 +74,11 @@ def _by_config(runs: list[Run]) -> list[Group]:
             seeds[run.seed] = run
     configs = [json.loads(text) for text in by_config]
     for config, seeds in zip(configs, by_config.values(), strict=True):
-        groups.append(Group(_UNSWEPT_SOURCE, _telling_values(config, configs), "runs", list(seeds.values())))
+        groups.append(Group(_UNSWEPT_SOURCE, _distinguishing_values(config, configs), "runs", list(seeds.values())))
     return groups
 
 
-def _telling_values(config: dict[str, Any], configs: list[dict[str, Any]]) -> dict[str, Any]:
+def _distinguishing_values(config: dict[str, Any], configs: list[dict[str, Any]]) -> dict[str, Any]:
     """The values in which it differs from another config. A class's arguments count only within that class."""
 
     def differs(key: str, other: dict[str, Any]) -> bool:
@@ -84,5 +86,5 @@ def _telling_values(config: dict[str, Any], configs: list[dict[str, Any]]) -> di
         comparable = not is_argument or other.get(f"{owner}.class_path") == config.get(f"{owner}.class_path")
         return comparable and other.get(key) != config[key]
 
-    telling = (key for key in config if any(differs(key, other) for other in configs))
-    return {key: config[key] for key in telling if (key, config[key]) != ("model.lr_scheduler", None)}
+    differing = (key for key in config if any(differs(key, other) for other in configs))
+    return {key: config[key] for key in differing if (key, config[key]) != ("model.lr_scheduler", None)}

@@ -9,12 +9,12 @@ from statistics import fmean
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from stabgap_pl.aggregation.groups import Run, left_out
-from stabgap_pl.aggregation.statistics import mean_curve, mean_lr
 from stabgap_pl.metrics.curves import Curves
-from stabgap_pl.plots import style
-from stabgap_pl.plots.run import add_task_legend
-from stabgap_pl.plots.study import draw_band
+from stabgap_pl.metrics.statistics import mean_curve, mean_lr
+from stabgap_pl.report.groups import Run, left_out
+from stabgap_pl.report.plots import style
+from stabgap_pl.report.plots.run import add_task_legend
+from stabgap_pl.report.plots.seeds import draw_band
 from stabgap_pl.report.study import Study
 
 

@@ -4,13 +4,14 @@ from collections import defaultdict
 from itertools import zip_longest
 from typing import Any
 
-from stabgap_pl.aggregation.groups import Group, Run, ranked
 from stabgap_pl.errors import InputError
 from stabgap_pl.metrics.curves import Curves, Measure
-from stabgap_pl.metrics.summary import RUN_METRICS, Window, check_settings, remeasure
-from stabgap_pl.run_files import read_curves
+from stabgap_pl.metrics.registry import RUN_METRICS
+from stabgap_pl.metrics.summary import Window, check_settings, remeasure
+from stabgap_pl.report.groups import Group, Run, ranked
+from stabgap_pl.storage.runs import read_curves
 
-GapKey = tuple[int, int]
+GapKey = tuple[int, int, int]  # the task, the stretch, and the task trained in it
 
 _MOST_GAPS = 6
 
@@ -53,9 +54,9 @@ class Study:
         return self._curves[id(group)]
 
     def gap_keys(self) -> list[GapKey]:
-        """The (task, training task) of the gaps to tabulate: task 1's first, as in the thesis."""
+        """The gaps to tabulate: task 1's first, as in the thesis."""
         gaps = (gap for group in self.shown for run in group.finished[:1] for gap in run.metrics["gaps"])
-        return sorted({(gap["task"], gap["train_task"]) for gap in gaps})[:_MOST_GAPS]
+        return sorted(set(map(_key_of, gaps)))[:_MOST_GAPS]
 
     def _in_order(self, chosen: list[Group]) -> list[Group]:
         ids = set(map(id, chosen))
@@ -83,12 +84,20 @@ def gaps_of(runs: list[Run], key: GapKey) -> list[dict[str, Any]]:
         gap | {"task_length": run.metrics["task_ends"][key[1] - 1] - gap["switch_step"]}
         for run in runs
         for gap in run.metrics["gaps"]
-        if (gap["task"], gap["train_task"]) == key
+        if _key_of(gap) == key
     ]
 
 
 def gap_name(key: GapKey) -> str:
-    return f"task {key[0]} during task {key[1]}"
+    return f"task {key[0]} during {stretch_name(*key[1:])}"
+
+
+def stretch_name(stretch: int, train_task: int) -> str:
+    return f"task {train_task}" if stretch == train_task else f"task {train_task} (stretch {stretch})"
+
+
+def _key_of(gap: dict[str, Any]) -> GapKey:
+    return gap["task"], gap["stretch"], gap["train_task"]
 
 
 def _stage_suffix(group: Group) -> str:

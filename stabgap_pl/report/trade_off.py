@@ -8,12 +8,12 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from stabgap_pl.aggregation.groups import Group, left_out
-from stabgap_pl.aggregation.statistics import pareto_front
 from stabgap_pl.metrics.curves import Values
-from stabgap_pl.plots import style
-from stabgap_pl.plots.study import draw_front
+from stabgap_pl.metrics.statistics import pareto_front
 from stabgap_pl.report.figures import Picture
+from stabgap_pl.report.groups import Group, left_out
+from stabgap_pl.report.plots import style
+from stabgap_pl.report.plots.seeds import draw_front
 from stabgap_pl.report.study import Study
 
 _MOST_FRONT_LABELS = 12
@@ -47,7 +47,9 @@ def trade_off_pictures(study: Study) -> Iterator[Picture]:
 
 
 def _with_height(groups: list[Group], is_unstable: bool) -> list[Group]:
-    return [group for group in groups if group.merit("mean_height") is not None and group.is_unstable == is_unstable]
+    return [
+        group for group in groups if group.signed_mean("mean_height") is not None and group.is_unstable == is_unstable
+    ]
 
 
 def _points(groups: list[Group]) -> tuple[Values, Values]:

@@ -11,13 +11,13 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from stabgap_pl.aggregation.groups import Group, Run, left_out
-from stabgap_pl.aggregation.labels import short_key
-from stabgap_pl.aggregation.statistics import enough_recovered
 from stabgap_pl.metrics.gaps import RECOVERY_PERCENTS
-from stabgap_pl.plots import style
-from stabgap_pl.plots.study import draw_trend
+from stabgap_pl.metrics.statistics import enough_recovered
 from stabgap_pl.report.figures import Picture
+from stabgap_pl.report.groups import Group, Run, left_out
+from stabgap_pl.report.labels import short_key
+from stabgap_pl.report.plots import style
+from stabgap_pl.report.plots.seeds import draw_trend
 from stabgap_pl.report.study import GapKey, Study, gap_name, gaps_of
 
 _MOST_TRENDS = 10
@@ -105,7 +105,8 @@ def _draw(
 
 
 def _final_scores(task_index: int, runs: list[Run]) -> list[float]:
-    return [run.metrics["final_accuracy"][-1][task_index] for run in runs if task_index < run.metrics["tasks_followed"]]
+    last_rows = (run.metrics["final_accuracy"][-1] for run in runs)
+    return [row[task_index] for row in last_rows if task_index < len(row) and row[task_index] is not None]
 
 
 def _gap_values(key: GapKey, field: str, runs: list[Run]) -> list[float]:

@@ -10,16 +10,16 @@ from typing import Any
 import matplotlib as mpl
 from jinja2 import Template
 
-from stabgap_pl.aggregation.groups import left_out
 from stabgap_pl.errors import InputError
-from stabgap_pl.plots.style import STYLE
 from stabgap_pl.report.figures import Picture, overview_pictures, setting_pictures
-from stabgap_pl.report.formats import FORMATS
+from stabgap_pl.report.groups import left_out
+from stabgap_pl.report.plots.style import STYLE
 from stabgap_pl.report.study import Study
-from stabgap_pl.report.tables import all_settings, make_tables
+from stabgap_pl.report.study_tables import all_settings, make_tables
+from stabgap_pl.report.table import FORMATS
 from stabgap_pl.report.trade_off import trade_off_pictures
 from stabgap_pl.report.trends import trend_pictures
-from stabgap_pl.run_files import replacing
+from stabgap_pl.storage.files import replacing
 
 PAGE_FILE = "report.html"
 _OWN_PAGE_MARK = b'<meta name="generator" content="stabgap report">'

@@ -9,13 +9,14 @@ from typing import Any, Literal, TypeVar
 
 from tqdm import tqdm
 
-from stabgap_pl.aggregation.groups import Group, Run, Stage, sweep_group, sweep_run
-from stabgap_pl.aggregation.labels import describe_values
 from stabgap_pl.errors import InputError
+from stabgap_pl.report.groups import Group, Run, sweep_group, sweep_run
+from stabgap_pl.report.labels import describe_values
+from stabgap_pl.storage.schemas import Manifest, Stage
+from stabgap_pl.storage.sweeps import ResultsWriter, SweepFolder
 from stabgap_pl.sweep import jobs
 from stabgap_pl.sweep.executors import Workers
 from stabgap_pl.sweep.settings import Job, Setting
-from stabgap_pl.sweep_files import ResultsWriter, SweepFolder
 
 Item = TypeVar("Item")
 
@@ -37,11 +38,11 @@ class Runner:
         self.workers = workers
         self.groups: list[Group] = []
         self._folder, self._engine, self._progress = folder, engine, progress
-        earlier = folder.read_manifest() or {}
+        earlier = folder.read_manifest() or Manifest(rank_by=rank_by, settings=[])
         self._checked: dict[str, list[int]] = earlier.get("checked", {})
         #: The points that each search has tried, kept so that it resumes.
         self.trials: dict[str, list[dict[str, Any]]] = earlier.get("trials", {})
-        self._manifest: dict[str, Any] = {
+        self._manifest: Manifest = {
             "rank_by": rank_by,
             "settings": [],
             "trials": self.trials,

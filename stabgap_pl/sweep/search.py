@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from stabgap_pl.aggregation.groups import Group
 from stabgap_pl.errors import InputError
+from stabgap_pl.report.groups import Group
 from stabgap_pl.sweep.runner import Runner
 from stabgap_pl.sweep.settings import Setting, digest
 from stabgap_pl.sweep.spec import Search, SweepSpec
@@ -31,7 +31,7 @@ def run_search(spec: SweepSpec, search: Search, runner: Runner) -> None:
         settings = [spec.setting(_values(search, point)) for point in batch]
         runner.check(settings)  # for its warnings; a combination that is invalid is recorded as failed
         for point, group in zip(batch, runner.run(settings, spec.seeds, "search"), strict=True):
-            value = _merit(group, spec.rank_by)
+            value = _trial_value(group, spec.rank_by)
             study.add_trial(optuna.trial.create_trial(params=point, distributions=distributions, value=value))
 
     if points:
@@ -47,9 +47,9 @@ def run_search(spec: SweepSpec, search: Search, runner: Runner) -> None:
         run(batch)
 
 
-def _merit(group: Group, rank_by: str) -> float:
-    merit = group.merit(rank_by)
-    return float("-inf") if merit is None or group.is_unstable else merit
+def _trial_value(group: Group, rank_by: str) -> float:
+    mean = group.signed_mean(rank_by)
+    return float("-inf") if mean is None or group.is_unstable else mean
 
 
 def _is_whole(bounds: dict[str, Any]) -> bool:

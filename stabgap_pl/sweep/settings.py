@@ -5,7 +5,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from stabgap_pl.config_files import flatten
+from stabgap_pl.storage.configs import flatten
 
 _SCHEDULE_PREFIXES = ("model.optimizer.", "model.lr_scheduler.")
 _CLASS_KEYS = ("class_path", "model.network", "model.optimizer", "model.lr_scheduler", "trainer.callbacks")

@@ -7,11 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from stabgap_pl.aggregation.groups import DEFAULT_RANKING
-from stabgap_pl.config_files import flatten, read_config
 from stabgap_pl.errors import InputError
 from stabgap_pl.limits import MAX_SWEEP_RUNS, check_count
-from stabgap_pl.metrics.summary import RUN_METRICS
+from stabgap_pl.metrics.registry import DEFAULT_RANKING, RUN_METRICS
+from stabgap_pl.storage.configs import flatten, read_config
 from stabgap_pl.sweep.settings import Setting
 
 _KEYS = ("base", "set", "seeds", "grid", "sample", "sample_seed", "search", "rank_by", "rerun")

@@ -1,28 +1,45 @@
 """Many runs of the MLP with plain SGD as one stacked model, for GPUs, where one small run is all kernel launches."""
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from copy import deepcopy
-from dataclasses import dataclass
-from functools import cache, partial
+from dataclasses import dataclass, replace
+from functools import cache, lru_cache, partial
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.func import functional_call, stack_module_state, vmap
 from torch.nn import functional
-from torch.optim import SGD, Optimizer
+from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from stabgap_pl.callbacks.checks import describe_environment
-from stabgap_pl.callbacks.eval_batches import Sampling
-from stabgap_pl.callbacks.record import Record
+from stabgap_pl.core.eval_sets import Sampling
+from stabgap_pl.core.evaluator import NOT_FINITE, Evaluator, Scores
+from stabgap_pl.core.host import Host, ScalarLog
+from stabgap_pl.core.model_state import are_finite
+from stabgap_pl.core.monitor import GapMonitor
+from stabgap_pl.core.options import Options
+from stabgap_pl.data.tasks import Tasks
 from stabgap_pl.experiment.cli import Experiment
 from stabgap_pl.metrics.curves import default_task_names
-from stabgap_pl.module import TRAIN_LOSS, Classifier
-from stabgap_pl.networks import MLP
+from stabgap_pl.recipes.classifier import Classifier
+from stabgap_pl.recipes.networks import MLP
+from stabgap_pl.storage.configs import flatten
 
-_PLAIN_SGD = {"momentum": 0, "weight_decay": 0, "maximize": False}
-_PLAIN_TRAINER = {"callbacks": None, "gradient_clip_val": None, "accumulate_grad_batches": 1}
+_REQUIRED = {"model.network.class_path": "stabgap_pl.MLP", "model.optimizer.class_path": "torch.optim.SGD"}
+# The keys that may have any value, because this engine follows them or they change no result.
+_FOLLOWED = {
+    *("seed_everything", "threads", "model.optimizer.init_args.lr", "gap.window", "gap.smoothing"),
+    *(f"model.network.init_args.{key}" for key in ("input_size", "hidden_sizes", "num_classes")),
+    *(f"data.{key}" for key in ("rotations", "steps_per_task", "batch_size", "task_type", "num_tasks", "replay")),
+    *(f"data.{key}" for key in ("buffer_size", "grow_batch", "dataset", "root", "image_size", "holdout")),
+    *(f"eval.{key}" for key in ("num_samples", "resample", "every_n_steps", "dense_steps", "seen_only", "seed")),
+    *("eval.batch_size", "scheduler_reset.enabled", "scheduler_reset.optimizer_state", "checkpoint.every_n_steps"),
+    *(f"trainer.{key}" for key in ("accelerator", "devices", "logger", "default_root_dir", "deterministic")),
+    *(f"trainer.enable_{key}" for key in ("checkpointing", "progress_bar", "model_summary")),
+}
+_SCHEDULER = "model.lr_scheduler"
 
 Batch = tuple[Tensor, Tensor]
 
@@ -33,6 +50,7 @@ class Member:
 
     seed: int
     model: Classifier
+    folder: Path
 
     def __post_init__(self) -> None:
         self.restart_schedule()
@@ -52,16 +70,14 @@ class Member:
             self._scheduler.step()
 
 
-def can_stack(experiment: Experiment, member: Member) -> bool:
+def can_stack(member: Member, settings: dict[str, Any], defaults: dict[str, Any]) -> bool:
+    """Any key that this engine does not know must have its default, so a new option is never ignored."""
+    given, usual = flatten(settings), flatten(defaults)
+    changed = {key for key, value in given.items() if key not in usual or value != usual[key]}
     return (
-        type(experiment.model.network) is MLP
-        and type(member.optimizer) is SGD
-        and _PLAIN_SGD.items() <= member.optimizer.param_groups[0].items()
-        and _PLAIN_TRAINER.items() <= experiment.settings["trainer"].items()
-        and experiment.trainer.precision == "32-true"
-        and member.model.monitor == TRAIN_LOSS
-        and experiment.evaluation.every_n_steps == 1
-        and experiment.average.decay is None
+        _REQUIRED.items() <= given.items()
+        and all(key in _FOLLOWED or key.startswith(_SCHEDULER) for key in changed)
+        and member.optimizer.param_groups[0]["momentum"] == 0  # a scheduler may have set it
     )
 
 
@@ -87,8 +103,11 @@ class _Stack:
     def accuracies(self, batch_of: Callable[[int], Batch]) -> list[float]:
         logits, labels = self._forward(batch_of)
         best, classes = logits.max(2)
-        correct = (classes == labels).sum(1).float().masked_fill(best.isnan().any(1), math.nan)
+        correct = (classes == labels).sum(1).float().masked_fill(~(best < torch.inf).all(1), NOT_FINITE)
         return [100 * count / labels.shape[1] for count in correct.tolist()]
+
+    def weights_are_finite(self, member: int) -> bool:
+        return are_finite(parameter[member] for parameter in self._parameters.values())
 
     def _forward(self, batch_of: Callable[[int], Batch]) -> Batch:
         batches = {seed: batch_of(seed) for seed in set(self._seeds)}
@@ -98,66 +117,82 @@ class _Stack:
         return call(self._parameters, inputs), torch.stack([batches[seed][1] for seed in self._seeds])
 
 
-class _Evaluation:
-    """The evaluation callback's choice of samples and tasks, for all members at once."""
+class _Scores:
+    """All members' accuracies on the samples that each would be scored on, computed when the first asks."""
 
-    def __init__(self, experiment: Experiment, device: torch.device) -> None:
-        self._settings, self._tasks = experiment.evaluation, experiment.datamodule.tasks("eval", device)
+    def __init__(self, stack: _Stack, tasks: Tasks, options: Options) -> None:
+        self.stack, self.tasks, self._options = stack, tasks, options
         self._fixed_samples = cache(self._samples)
+        self.of_all = lru_cache(len(tasks))(self._accuracies)
 
-    def fill_last_rows(self, stack: _Stack, records: list[Record], task: int, step: int) -> None:
-        live = [position for position, record in enumerate(records) if not record.diverged]
-        for index in range(task if self._settings.seen_only else len(self._tasks)):
-            resample = self._settings.resample
-            scores = stack.accuracies(
-                partial(self._samples, index, step) if resample else partial(self._fixed_samples, index, 0)
-            )
-            for position in live:
-                records[position].set_scores({index: scores[position]})
-                records[position].diverged |= math.isnan(scores[position])
+    def _accuracies(self, task: int, step: int) -> list[float]:
+        samples = (
+            partial(self._samples, task, step) if self._options.resample else partial(self._fixed_samples, task, 0)
+        )
+        return self.stack.accuracies(samples)
 
-    def _samples(self, index: int, step: int, seed: int) -> Batch:
-        settings, tasks = self._settings, self._tasks
-        sampling = Sampling(settings.num_samples, settings.resample, seed if settings.seed is None else settings.seed)
-        positions = torch.from_numpy(sampling.positions(tasks.sizes[index], index, step))
-        return tasks.take(tasks.starts[index] + positions.to(tasks.device))
+    def _samples(self, task: int, step: int, seed: int) -> Batch:
+        options, tasks = self._options, self.tasks
+        sampling = Sampling(options.num_samples, options.resample, seed if options.seed is None else options.seed)
+        positions = torch.from_numpy(sampling.positions(tasks.sizes[task - 1], task - 1, step))
+        return tasks.take(tasks.starts[task - 1] + positions.to(tasks.device))
 
 
-def train(experiment: Experiment, members: list[Member]) -> list[Record]:
-    if not members:
+class _MemberEvaluator(Evaluator):
+    def __init__(self, scores: _Scores, member: int) -> None:
+        self._scores, self._member, self.device = scores, member, scores.tasks.device
+        self.sizes = dict(zip(default_task_names(len(scores.tasks)), scores.tasks.sizes, strict=True))
+
+    def scores(self, tasks: Sequence[int], step: int, arrived: Collection[int]) -> Scores:
+        return {"": {task: self._scores.of_all(task, step)[self._member] for task in tasks}}
+
+    def weights_are_finite(self) -> bool:
+        return self._scores.stack.weights_are_finite(self._member)
+
+
+class _WithoutLoggers(Host):
+    def loggers(self, directory: Path) -> list[ScalarLog]:
         return []
+
+
+def train(experiment: Experiment, members: list[Member]) -> None:
+    """Each member's monitor writes its files into the member's folder."""
     data, network, device = experiment.datamodule, experiment.model.network, experiment.trainer.strategy.root_device
     assert isinstance(network, MLP)
-    stack, evaluation = _Stack(network, [member.seed for member in members], device), _Evaluation(experiment, device)
-    tasks = data.tasks("train", device)
+    stack, tasks = _Stack(network, [member.seed for member in members], device), data.tasks("train", device)
     streams = {member.seed: data.stream(tasks, member.seed) for member in members}
-    names, environment = default_task_names(data.num_tasks), describe_environment(device, 1)
-    records = [Record(names, experiment.evaluation.measure, environment, has_raw=False) for _ in members]
+    scores = _Scores(stack, data.tasks("eval", device), experiment.evaluation.options)
+    monitors = [_monitor(experiment, member, _MemberEvaluator(scores, index)) for index, member in enumerate(members)]
 
     def batch(step: int, seed: int) -> Batch:
         return streams[seed].batch(step)
 
-    for task in range(1, data.num_tasks + 1):
-        start = (task - 1) * data.steps_per_task
-        for member, record in zip(members, records, strict=True):
-            record.task = task
-            if task == 1:
-                record.add_row()
-            if experiment.settings["scheduler_reset"]["enabled"]:
-                member.restart_schedule()
-        evaluation.fill_last_rows(stack, records, task, start)
-        for step in range(start, start + data.steps_per_task):
-            losses = stack.update(partial(batch, step), [member.lr for member in members])
-            for member, record, loss in zip(members, records, losses, strict=True):
-                if not record.diverged:
-                    record.step, record.lr, record.loss = step + 1, member.lr, loss
-                    record.diverged = not math.isfinite(loss)
-                    record.add_row()
-                    member.step_schedule(loss)
-            evaluation.fill_last_rows(stack, records, task, step + 1)
-        for record in records:
-            record.task_ends += [] if record.diverged else [record.step]
-    return records
+    for step in range(data.planned_updates):
+        if step % data.steps_per_task == 0:
+            for member, monitor in zip(members, monitors, strict=True):
+                monitor.begin_task()
+                if experiment.settings["scheduler_reset"]["enabled"]:
+                    member.restart_schedule()
+        losses = stack.update(partial(batch, step), [member.lr for member in members])
+        for member, monitor, loss in zip(members, monitors, losses, strict=True):
+            monitor.step(loss, member.lr, may_be_last=False)  # nothing changes the weights between tasks
+            member.step_schedule(loss)
+    for monitor in monitors:
+        monitor.close()
+
+
+def _monitor(experiment: Experiment, member: Member, evaluator: Evaluator) -> GapMonitor:
+    options = experiment.evaluation.options
+    seed = member.seed if options.seed is None else options.seed
+    return GapMonitor(
+        experiment.model.network,
+        None,
+        window=experiment.gaps.window,
+        smoothing=experiment.gaps.smoothing,
+        host=_WithoutLoggers(),
+        evaluator=evaluator,
+        **vars(replace(options, seed=seed, run_seed=member.seed, dirpath=member.folder)),
+    )
 
 
 def _initialised(network: MLP, seed: int) -> MLP:

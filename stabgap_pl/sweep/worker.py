@@ -4,6 +4,7 @@ import time
 import traceback
 import warnings
 from dataclasses import replace
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -12,13 +13,14 @@ from typing import Any
 import torch
 import yaml
 
-from stabgap_pl.callbacks.checks import describe_environment
+from stabgap_pl.core.checks import describe_environment
 from stabgap_pl.errors import InputError
 from stabgap_pl.experiment.cli import Experiment
 from stabgap_pl.experiment.fit import train
 from stabgap_pl.experiment.preflight import check_fit, check_schedule
 from stabgap_pl.experiment.schedules import ScheduleVariants
-from stabgap_pl.run_files import CONFIG_FILE, CurvesWriter, read_metrics, write_metrics
+from stabgap_pl.storage.files import CONFIG_FILE
+from stabgap_pl.storage.runs import read_metrics, write_metrics
 from stabgap_pl.sweep import stacked
 from stabgap_pl.sweep.fingerprints import fingerprint, forget_if_edited
 from stabgap_pl.sweep.jobs import Checked, Outcome
@@ -57,7 +59,7 @@ def run(job: Job) -> Outcome:
     try:
         with TemporaryDirectory() as folder:
             experiment = _checked_experiment(job.setting, job.seed)
-            experiment.evaluation.dirpath = folder
+            experiment.evaluation.options.dirpath = folder
             train(experiment)
             return _outcome(Path(folder), experiment.settings, "single")
     except Exception:
@@ -68,16 +70,18 @@ def run_family(jobs: list[Job]) -> list[Outcome]:
     """Train as one stacked model the jobs that allow it, and the others one by one."""
     variants = ScheduleVariants(_checked_experiment(jobs[0].setting))
     experiment = variants.experiment
-    arguments = {job.name: as_arguments(job.setting.schedule_overrides) for job in jobs}
-    members = {job.name: stacked.Member(job.seed, variants.model(arguments[job.name])) for job in jobs}
-    members = {name: member for name, member in members.items() if stacked.can_stack(experiment, member)}
-    outcomes = {}
-    for name, record in zip(members, stacked.train(experiment, list(members.values())), strict=True):
-        with TemporaryDirectory() as folder:
-            CurvesWriter(Path(folder), record.rows.tolist(), record.score_columns)
-            write_metrics(Path(folder), experiment.gaps.metrics_of(record))
-            settings = variants.settings(arguments[name]) | {"seed_everything": members[name].seed}
-            outcomes[name] = _outcome(Path(folder), settings, "stacked")
+    outcomes, members, settings = {}, {}, {}
+    with TemporaryDirectory() as folder:
+        for job in jobs:
+            arguments = as_arguments(job.setting.schedule_overrides)
+            member = stacked.Member(job.seed, variants.model(arguments), Path(folder, job.name))
+            settings[job.name] = variants.settings(arguments) | {"seed_everything": job.seed}
+            if stacked.can_stack(member, settings[job.name], _default_settings()):
+                members[job.name] = member
+        if members:
+            stacked.train(experiment, list(members.values()))
+        for name, member in members.items():
+            outcomes[name] = _outcome(member.folder, settings[name], "stacked")
     return [outcomes.get(job.name) or run(job) for job in jobs]
 
 
@@ -91,6 +95,11 @@ def time_run(setting: Setting) -> tuple[float, float]:
         run(Job(short, 0, "timing"))
         seconds.append(time.perf_counter() - start)
     return seconds[1], max(0, seconds[2] - seconds[1]) / (steps[2] - steps[1])
+
+
+@cache
+def _default_settings() -> dict[str, Any]:
+    return Experiment("fit", ["--trainer.accelerator=cpu"], headless=True).settings
 
 
 def _checked_experiment(setting: Setting, seed: int = 0) -> Experiment:

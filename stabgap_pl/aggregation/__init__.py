@@ -1,1 +1,0 @@
-"""Runs grouped by setting, and statistics across their seeds."""

@@ -1,1 +1,0 @@
-"""Callbacks for any Lightning model. They know nothing of the shipped module and data."""

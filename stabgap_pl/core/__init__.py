@@ -1,0 +1,1 @@
+"""The measurement itself. It needs torch, but no training framework."""

@@ -1,0 +1,223 @@
+"""From the predictions that all metrics share to one number for each."""
+
+import math
+import re
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+import torch
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor
+from torch.nn import functional
+
+from stabgap_pl.core.eval_sets import Positions
+from stabgap_pl.errors import InputError
+from stabgap_pl.metrics.curves import Measure
+
+PREDICT_FN_HINT = "Pass predict_fn=lambda model, batch, task_index: (predictions, targets)"
+
+
+class Predicted(NamedTuple):
+    """One batch, of the samples at `positions` in their set. `loss` is the model's own mean, if it gives one."""
+
+    positions: Positions
+    predictions: Any
+    targets: Any
+    loss: Tensor | None = None
+
+
+class LabelError(InputError):
+    """The targets of a set cannot be scored."""
+
+
+class Observer(ABC):
+    """Reads one task's batches after a `reset`, and then gives its score; NaN if that is undefined."""
+
+    def __init__(self, measure: Measure, ignore_index: int) -> None:
+        self.measure = measure
+        self._scale = 100 if measure.percent else 1
+        self._ignore_index = ignore_index
+
+    @abstractmethod
+    def reset(self) -> None: ...
+
+    @abstractmethod
+    def update(self, batch: Predicted) -> None: ...
+
+    @abstractmethod
+    def compute(self) -> float: ...
+
+    def _check_labels(self, labels: Tensor, classes: int) -> None:
+        if (beyond := (labels != self._ignore_index) & ((labels < 0) | (labels >= classes))).any():
+            raise LabelError(
+                f"it has the label {int(labels[beyond][0])}, but there are only {classes} logits, for the labels from "
+                "0. Map the labels in predict_fn, or pass ignore_index= if that one should not count"
+            )
+
+    def _mean(self, total: float, count: float) -> float:
+        if not count:
+            raise LabelError(f"all its targets are {self._ignore_index}, the ignore_index")
+        return self._scale * total / count
+
+
+class Accuracy(Observer):
+    """The share of correct samples."""
+
+    def reset(self) -> None:
+        self._by_classes: dict[int | None, list[tuple[Tensor, Tensor]]] = {}
+
+    def update(self, batch: Predicted) -> None:
+        answers, targets = batch.predictions, batch.targets
+        if _are_logits(answers, targets):
+            self._by_classes.setdefault(answers.shape[1], []).append((answers.max(1).indices, targets))
+        elif _are_labels(answers) and isinstance(targets, Tensor) and answers.shape == targets.shape:
+            self._by_classes.setdefault(None, []).append((answers, targets))
+        else:  # other shapes would broadcast into nonsense
+            raise _unfit("Accuracy needs integer targets (N,) with logits (N, classes) or integer labels (N,)", batch)
+
+    def compute(self) -> float:
+        correct = counted = 0
+        for classes, pairs in self._by_classes.items():
+            answers, targets = (torch.cat(part).cpu() for part in zip(*pairs, strict=True))
+            targets = targets if classes is None else targets.long()
+            lowest, highest = map(float, targets.aminmax())
+            if classes is not None and (lowest < 0 or highest >= classes):
+                self._check_labels(targets, classes)
+            if lowest <= self._ignore_index <= highest:
+                answers, targets = (part[targets != self._ignore_index] for part in (answers, targets))
+            correct, counted = correct + int((answers == targets).sum()), counted + len(targets)
+        return self._mean(correct, counted)
+
+
+class Loss(Observer):
+    """The mean cross-entropy. A model's own loss takes its place, each batch weighing as much as it has samples."""
+
+    def reset(self) -> None:
+        self._total = self._weight = 0.0
+
+    def update(self, batch: Predicted) -> None:
+        if batch.loss is not None:
+            is_counted = not _are_labels(batch.targets) or (batch.targets != self._ignore_index).any()
+            if is_counted:
+                self._total += batch.loss.mean().item() * len(batch.positions)
+                self._weight += len(batch.positions)
+            return
+        if not _are_logits(batch.predictions, batch.targets):
+            raise _unfit("The loss needs integer targets (N,) with logits (N, classes)", batch)
+        logits, targets = _at_least_float32(batch.predictions), batch.targets.long()
+        self._check_labels(targets, logits.shape[1])
+        self._total += functional.cross_entropy(
+            logits, targets, ignore_index=self._ignore_index, reduction="sum"
+        ).item()
+        self._weight += int((targets != self._ignore_index).sum())
+
+    def compute(self) -> float:
+        return self._mean(self._total, self._weight)
+
+
+class TorchMetric(Observer):
+    """A copy of the user's metric. It never syncs, since each process scores all samples."""
+
+    def __init__(self, metric: Any, measure: Measure, ignore_index: int) -> None:
+        super().__init__(measure, ignore_index)
+        self._metric = metric.clone()
+        for part in self._metric.modules():
+            if hasattr(part, "distributed_available_fn"):
+                part.distributed_available_fn = _not_distributed
+        if getattr(metric, "ignore_index", None) is not None:
+            self._ignore_index = metric.ignore_index
+
+    def reset(self) -> None:
+        self._metric.reset()
+        self._has_nan, self._batches = False, 0
+
+    def update(self, batch: Predicted) -> None:
+        predictions, targets = apply_to_collection((batch.predictions, batch.targets), Tensor, _at_least_float32)
+        if isinstance(predictions, Tensor):
+            self._metric.to(predictions.device)
+            self._has_nan |= bool(predictions.isnan().any())
+        classifies = hasattr(self._metric, "ignore_index")
+        if classifies and _are_logits(predictions, targets):
+            self._check_labels(targets.long(), predictions.shape[1])
+        is_integer = isinstance(targets, Tensor) and targets.dtype.is_signed and not targets.is_floating_point()
+        if (classifies or _are_logits(predictions, targets)) and is_integer:
+            ignored = targets == self._ignore_index
+            if targets.ndim == 1 and isinstance(predictions, Tensor):
+                predictions, targets = predictions[~ignored], targets[~ignored]
+                if not len(targets):
+                    return
+            elif ignored.any():  # single tokens, pixels or labels, which only the metric can leave out
+                self._metric.ignore_index = self._ignore_index
+        self._batches += 1
+        if not self._has_nan:
+            self._metric.update(predictions, targets)
+
+    def compute(self) -> float:
+        if self._has_nan:
+            return math.nan
+        value = self._metric.compute() if self._batches else torch.zeros(())
+        if not isinstance(value, Tensor) or value.numel() != 1:
+            name = type(self._metric).__name__
+            raise InputError(f"{name} gives {_describe(value)}; a curve needs one number (see `average`).")
+        return self._mean(float(value.item()), min(self._batches, 1))
+
+
+def make_observer(
+    metric: Any, name: str | None, higher_is_better: bool | None, percent: bool | None, ignore_index: int
+) -> Observer:
+    """Fills in, from the metric, whatever the user did not say."""
+
+    def measure(own: Measure) -> Measure:
+        is_higher = own.higher_is_better if higher_is_better is None else bool(higher_is_better)
+        return Measure(name or own.name, is_higher, own.percent if percent is None else bool(percent))
+
+    if metric is None or isinstance(metric, str):
+        if metric not in (None, "accuracy", "loss"):
+            raise InputError(f'metric is {metric!r}; give "accuracy", "loss" or a torchmetrics Metric object.')
+        if metric == "loss":
+            return Loss(measure(Measure("loss", higher_is_better=False, percent=False)), ignore_index)
+        return Accuracy(measure(Measure()), ignore_index)
+    from torchmetrics import Metric  # late, as it is slow to import
+
+    kind = type(metric).__name__
+    if not isinstance(metric, Metric):
+        raise InputError(f"metric must be one torchmetrics Metric object or a dict of them by name, got a {kind}.")
+    if higher_is_better is None and metric.higher_is_better is None:
+        remedy = f"higher_is_better= (among several metrics, as {{{name or 'name'!r}: True}})"
+        raise InputError(f"{kind} does not say which way is better: pass {remedy}.")
+    snake_case = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", kind).lower()
+    own = Measure(snake_case, bool(metric.higher_is_better), _is_a_share(metric))
+    return TorchMetric(metric, measure(own), ignore_index)
+
+
+def _is_a_share(metric: Any) -> bool:
+    own = [cls.__name__ for cls in type(metric).__mro__ if cls.__module__.startswith("torchmetrics.classification")]
+    # These declare the range 0..1 for their plots, but are not shares.
+    is_signed_or_unbounded = re.search("Kappa|Matthews|Loss|Coverage", " ".join(own))
+    return bool(own) and (metric.plot_lower_bound, metric.plot_upper_bound) == (0, 1) and not is_signed_or_unbounded
+
+
+def _are_labels(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.ndim == 1 and not value.is_floating_point()
+
+
+def _are_logits(predictions: Any, targets: Any) -> bool:
+    is_table = isinstance(predictions, Tensor) and predictions.ndim == 2 and predictions.shape[1] > 1
+    return is_table and _are_labels(targets) and predictions.shape[0] == targets.shape[0]
+
+
+def _unfit(need: str, batch: Predicted) -> InputError:
+    found = f"predictions are {_describe(batch.predictions)} and targets {_describe(batch.targets)}"
+    return InputError(f"{need}, but {found}. {PREDICT_FN_HINT}, or a torchmetrics metric.")
+
+
+def _describe(value: Any) -> str:
+    return f"{value.dtype} {tuple(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
+
+
+def _at_least_float32(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
+
+
+def _not_distributed() -> bool:
+    return False

@@ -1,0 +1,108 @@
+"""A run as its files describe it: the record, where it stands, and its metrics."""
+
+import uuid
+from dataclasses import asdict, replace
+from typing import Any
+
+from stabgap_pl.core.eval_sets import Sampling
+from stabgap_pl.core.options import Options
+from stabgap_pl.core.record import Record
+from stabgap_pl.metrics.curves import MissingRowError
+from stabgap_pl.metrics.summary import Summarizer
+from stabgap_pl.storage.files import RAW
+from stabgap_pl.storage.runs import describe_measure, describe_run
+from stabgap_pl.storage.schemas import Averaging, Environment, Status
+
+
+class Run:
+    """
+    Attributes:
+        is_closed: Whether training came to a regular end, and has not been taken up again.
+    """
+
+    def __init__(
+        self,
+        record: Record,
+        options: Options,
+        sampling: Sampling,
+        averaging: Averaging | None,
+        environment: Environment,
+    ) -> None:
+        self.record, self.sampling, self.averaging, self.environment = record, sampling, averaging, environment
+        self._options = options
+        self.run_id = uuid.uuid4().hex
+        self.setting, self.run_seed = options.setting, options.run_seed
+        self.has_diverged = self.is_closed = False
+        self._summarizers: dict[str, Summarizer] = {}
+
+    @property
+    def expected_tasks(self) -> int:
+        return self._options.num_tasks or len(self.record.task_names)
+
+    @property
+    def status(self) -> Status:
+        return "diverged" if self.has_diverged else "running" if self._what_is_missing() else "finished"
+
+    def conditions(self) -> dict[str, Any]:
+        """What must stay the same along a curve, or a change of it would look like a change of the model."""
+        main, *others = (measure for channel, measure in self.record.measures.items() if channel != RAW)
+        return {
+            **asdict(self.sampling),
+            **asdict(main),
+            **{name: getattr(self._options, name) for name in ("record_raw", "ignore_index", "pretrained_tasks")},
+            "other_metrics": [asdict(measure) for measure in others],
+            "averaging": self.averaging,
+        }
+
+    def measure_with(self, window: int | None, smoothing: float) -> None:
+        if not any((one.window, one.smoothing) == (window, smoothing) for one in self._summarizers.values()):
+            channels = (channel for channel in self.record.measures if channel != RAW)
+            self._summarizers = {channel: Summarizer(window, smoothing) for channel in channels}
+
+    def forget_results(self) -> None:
+        self._summarizers = {name: Summarizer(one.window, one.smoothing) for name, one in self._summarizers.items()}
+
+    def summary(self) -> dict[str, Any]:
+        """The content of `metrics.json`."""
+        status, stretches = self.status, len(self.record.task_ends)
+        results = {channel: self.results(channel, stretches, status == "finished") for channel in self._summarizers}
+        main = results.pop("")
+        missing = main.pop("unfinished_because", None) or self._what_is_missing()
+        status = "running" if status == "finished" and missing else status
+        return {
+            **describe_run(self.record.curves(), self.run_id, status),
+            "unfinished_because": missing if status == "running" else None,
+            "setting": self.setting,
+            "run_seed": self.run_seed,
+            "sampling": asdict(self.sampling),
+            "averaging": self.averaging,
+            "environment": self.environment,
+            **main,
+            "other_metrics": {
+                name: {**describe_measure(self.record.curves(name)), **own} for name, own in results.items()
+            },
+        }
+
+    def results(self, channel: str, stretches: int, finished: bool) -> dict[str, Any]:
+        """A channel's metrics over the first `stretches`, or over as many of them as have the scores they need."""
+        curves, summarizer, reason = self.record.curves(channel), self._summarizers[channel], dict[str, str]()
+        while True:
+            try:
+                known = replace(curves, task_ends=curves.task_ends[:stretches])
+                return summarizer.summarize(known, finished and not reason) | reason
+            except MissingRowError as error:
+                reason = {"unfinished_because": f"The {curves.measure.name} is undefined for its predictions: {error}"}
+                stretches -= 1
+
+    def _what_is_missing(self) -> str | None:
+        record, planned = self.record, self._options.num_tasks
+        if record.task_is_open or not self.is_closed:
+            return "Training has not come to its end."
+        if planned is not None:
+            ended = len(record.task_ends)
+            return f"Only {ended} of num_tasks={planned} tasks were trained." if ended < planned else None
+        untrained = [name for task, name in enumerate(record.task_names, 1) if task not in record.task_order]
+        if untrained:
+            trained = len(record.task_names) - len(untrained)
+            return f"Only {trained} of {len(record.task_names)} tasks were trained; the next would be {untrained[0]!r}."
+        return None

@@ -1,0 +1,51 @@
+"""Every private part of torch that stabgap cannot do without."""
+
+from copy import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as module_source
+from torch.optim.lr_scheduler import ChainedScheduler, LRScheduler
+
+
+def edit_count(tensor: Tensor) -> int:
+    """Rises with each operation in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def buffer_slots(module: nn.Module) -> dict[str, Any]:
+    """The module's own buffers by name, those that are None included. Writing to it replaces them."""
+    return module._buffers
+
+
+def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """In one kernel, where the device allows it."""
+    if targets:
+        torch._foreach_copy_(targets, sources)
+
+
+def runs_only(module: nn.Module, forward: object) -> bool:
+    """Whether calling `module` runs the function `forward`, with no override and no hook, its own or global."""
+    hooks = (
+        module._forward_hooks,
+        module._forward_pre_hooks,
+        module_source._global_forward_hooks,
+        module_source._global_forward_pre_hooks,
+    )
+    is_plain_call = type(module).__call__ is nn.Module.__call__ and type(module)._call_impl is nn.Module._call_impl
+    return is_plain_call and getattr(module.forward, "__func__", None) is forward and not any(hooks)
+
+
+def chained_parts(scheduler: LRScheduler) -> list[LRScheduler]:
+    """The schedulers that all act at each step of this one."""
+    if isinstance(scheduler, ChainedScheduler):
+        return [part for inner in scheduler._schedulers for part in chained_parts(inner)]
+    return [scheduler]
+
+
+def lrs_when_built(scheduler: LRScheduler) -> list[float]:
+    """What a scheduler that has not stepped yet would set, were it built on the optimizer's present LRs."""
+    twin: Any = copy(scheduler)
+    twin._is_initial = twin._get_lr_called_within_step = True
+    return [float(lr) for lr in twin.get_lr()]

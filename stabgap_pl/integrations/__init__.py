@@ -1,0 +1,1 @@
+"""Adapters that translate a training framework's hooks into calls on the core."""

@@ -1,0 +1,1 @@
+"""The public callbacks, for `lightning.pytorch` and `pytorch_lightning` alike."""

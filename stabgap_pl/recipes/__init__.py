@@ -1,0 +1,1 @@
+"""The shipped classifier, networks and LR schedules."""

@@ -1,0 +1,42 @@
+"""The names of a run's files, and writing that a kill cannot leave half done."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+CURVES_FILE = "curves.csv"
+METRICS_FILE = "metrics.json"
+CONFIG_FILE = "config.yaml"
+LOGS_FOLDER = "lightning_logs"
+LEADING_COLUMNS = ("step", "train_task", "lr", "loss")
+RAW = "raw"  # the channel of the weights being trained, where their average is scored
+OWN_TAG_PREFIX = "stabgap/"  # of the LR, loss and task in a logger
+
+
+def column_name(channel: str, task: int) -> str:
+    """The main metric's channel is "".
+
+    >>> column_name("", 2), column_name("f1", 2)
+    ('task_2', 'f1_task_2')
+    """
+    return f"{channel}_task_{task}" if channel else f"task_{task}"
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a path to write to, which then replaces `path` at once: a kill leaves the old file or the new."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        yield partial
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    with replacing(path) as partial:  # json's own indenting is several times slower
+        partial.write_text(msgspec.json.format(json.dumps(content, allow_nan=False)) + "\n")

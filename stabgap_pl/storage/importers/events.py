@@ -1,0 +1,69 @@
+"""TensorBoard event files, with every point."""
+
+import math
+import struct
+from array import array
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from google.protobuf.message import DecodeError
+from tensorboard.compat.proto.event_pb2 import Event
+
+from stabgap_pl.errors import InputError
+from stabgap_pl.storage.importers.source import Origin, Series, Source, check_size, words
+
+EVENT_FILES = "*tfevents*"
+_HEADER = struct.Struct("<QI")  # a record's length and its checksum; the data and another checksum follow
+_CHECKSUM_BYTES = 4
+
+
+def read_events(path: Path) -> Source:
+    """One event file, or a folder's, with the subfolders in which `add_scalars` puts each curve."""
+    is_folder = path.is_dir()
+    files = sorted([*path.glob(EVENT_FILES), *path.glob(f"*/{EVENT_FILES}")]) if is_folder else [path]
+    check_size(files, path)
+    points: defaultdict[str, array[float]] = defaultdict(lambda: array("d"))
+    for file in files:
+        prefix = f"{file.parent.name}/" if is_folder and file.parent != path else ""
+        for tag, step, value in _scalars(file):
+            points[prefix + tag].extend((step, value))
+
+    def read(name: str) -> Series:
+        steps, values = np.frombuffer(points[name]).reshape(-1, 2).T
+        present = np.isfinite(values)
+        return steps[present].astype(np.int64), values[present]
+
+    origin = Origin.PERHAPS_LIGHTNING if "epoch" in points else Origin.OTHER
+    if "hp_metric" in points or ((path if is_folder else path.parent) / "hparams.yaml").exists():
+        origin = Origin.LIGHTNING
+    diverged = (name for name in points if "loss" in words(name) and not math.isfinite(points[name][-1]))
+    return Source(path, list(points), read, origin, next(diverged, None))
+
+
+def _scalars(file: Path) -> Iterator[tuple[str, int, float]]:
+    for record in _records(file):
+        try:
+            event = Event.FromString(record)
+        except DecodeError as error:
+            raise InputError(f"{file} is damaged, or not a TensorBoard event file.") from error
+        for value in event.summary.value:
+            if value.HasField("simple_value"):
+                yield value.tag, event.step, value.simple_value
+            elif value.HasField("tensor") and not value.tensor.tensor_shape.dim:  # TensorFlow 2's scalars
+                tensor = value.tensor
+                packed = struct.unpack("<f", tensor.tensor_content) if len(tensor.tensor_content) == 4 else ()
+                for number in (*tensor.float_val, *tensor.double_val, *packed):
+                    yield value.tag, event.step, number
+
+
+def _records(file: Path) -> Iterator[bytes]:
+    """TensorBoard's own reader computes checksums in Python, which takes far longer than all the rest."""
+    remaining = file.stat().st_size
+    with file.open("rb") as stream:
+        while remaining >= _HEADER.size:
+            length, _ = _HEADER.unpack(stream.read(_HEADER.size))
+            remaining -= _HEADER.size + length + _CHECKSUM_BYTES
+            if remaining >= 0:  # a run that is killed or still going may end in half a record
+                yield stream.read(length + _CHECKSUM_BYTES)[:length]

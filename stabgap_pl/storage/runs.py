@@ -1,0 +1,117 @@
+"""Writing and reading a run's `curves.csv` and `metrics.json`."""
+
+import json
+import math
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from stabgap_pl.errors import InputError
+from stabgap_pl.metrics.curves import Curves, Measure, Values
+from stabgap_pl.storage import formats
+from stabgap_pl.storage.files import CURVES_FILE, METRICS_FILE, RAW, column_name, replacing, write_json
+from stabgap_pl.storage.schemas import MeasureResults, Status
+
+
+def describe_measure(curves: Curves) -> MeasureResults:
+    known = [] if curves.start_scores is None else curves.start_scores.tolist()
+    return {
+        "measure": asdict(curves.measure),  # type: ignore[typeddict-item]
+        "start_scores": [[None if math.isnan(score) else score for score in row] for row in known],
+    }
+
+
+def describe_run(curves: Curves, run_id: str | None, status: Status) -> dict[str, Any]:
+    """The part of `metrics.json` that, with `curves.csv`, gives the curves back."""
+    begun = curves.order[: len(curves.task_ends)] if status == "finished" else curves.order
+    run: Any = {
+        "run_id": run_id,
+        "status": status,
+        "task_names": list(curves.task_names),
+        "task_ends": list(curves.task_ends),
+        "task_order": list(begun),
+        **describe_measure(curves),
+    }
+    return formats.RUN.stamped(run)
+
+
+def write_metrics(directory: Path, metrics: Mapping[str, Any]) -> None:
+    write_json(directory / METRICS_FILE, metrics)
+
+
+def read_metrics(directory: Path) -> dict[str, Any] | None:
+    """The folder's `metrics.json` in the current version, or None if it has none that stabgap wrote."""
+    path = directory / METRICS_FILE
+    if not path.is_file():
+        return None
+    try:
+        metrics = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise InputError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(metrics, dict) or not {formats.VERSION_KEY, "run_id"} <= metrics.keys():
+        return None
+    return formats.RUN.stamped(formats.RUN.read(metrics, path))
+
+
+def read_curves(directory: Path, metrics: Mapping[str, Any], channel: str = "") -> Curves:
+    """The curves beside `metrics`: the main metric's, or another channel's."""
+    # Late, since training never reads a table and pandas is slow to import.
+    from stabgap_pl.storage.importers.delimited import read_delimited
+    from stabgap_pl.storage.importers.series import read_own_columns
+
+    steps, read = read_own_columns(read_delimited(directory / CURVES_FILE, "step"))
+
+    def scores(channel: str) -> Values:
+        return np.column_stack([read(column_name(channel, task + 1)) for task in range(len(metrics["task_names"]))])
+
+    own, raw = metrics.get("other_metrics", {}).get(channel, metrics), scores(RAW)
+    return Curves(
+        steps,
+        scores(channel),
+        tuple(metrics["task_ends"]),
+        tuple(metrics["task_names"]),
+        Measure(**own["measure"]),
+        read("lr"),
+        None if channel or np.isnan(raw).all() else raw,
+        tuple(metrics["task_order"]),
+        np.array(own["start_scores"], float) if own["start_scores"] and channel != RAW else None,
+    )
+
+
+class CurvesWriter:
+    """Writes `curves.csv` whole, then keeps it up to date one row at a time."""
+
+    def __init__(self, directory: Path, columns: Sequence[str], rows: Iterable[Sequence[float]]) -> None:
+        self._path = directory / CURVES_FILE
+        self._last_line = b""
+        with replacing(self._path) as partial, partial.open("wb") as file:
+            file.write(",".join(columns).encode() + b"\n")
+            for row in rows:
+                self._last_line = _line(row)
+                file.write(self._last_line)
+            self._size = file.tell()
+
+    @property
+    def is_up_to_date(self) -> bool:
+        """False once anything else has written to the file, such as the process from which this one was restored."""
+        return self._path.is_file() and self._path.stat().st_size == self._size
+
+    def append(self, row: Sequence[float]) -> None:
+        self._last_line = _line(row)
+        with self._path.open("ab") as file:
+            self._size += file.write(self._last_line)
+
+    def replace_last(self, row: Sequence[float]) -> None:
+        self._size -= len(self._last_line)
+        os.truncate(self._path, self._size)
+        self.append(row)
+
+
+def _line(row: Sequence[float]) -> bytes:
+    step, train_task, *values = row
+    cells = [str(int(step)), str(int(train_task)), *(repr(float(v)) if math.isfinite(v) else "" for v in values)]
+    return ",".join(cells).encode() + b"\n"

@@ -1,0 +1,142 @@
+"""What each kind of stored file holds, in its current version. All of it is plain data that JSON can carry."""
+
+from typing import Any, Literal, NotRequired, TypedDict
+
+from stabgap_pl.metrics.gaps import Gap
+
+Status = Literal["running", "finished", "diverged"]
+Stage = Literal["grid", "search", "rerun", "runs"]
+Setting = dict[str, str | int | float | bool | list[Any] | None]
+Environment = dict[str, str | int]
+Marker = str | int | float | bool | list[Any] | None
+ScoreRows = list[list[float | None]]
+
+
+class StoredMeasure(TypedDict):
+    name: str
+    higher_is_better: bool
+    percent: bool
+
+
+class StoredSampling(TypedDict):
+    num_samples: int | None
+    resample: bool
+    seed: int
+
+
+class Averaging(TypedDict):
+    """`by` is "stabgap" for our moving average, else the name of the class that averaged."""
+
+    by: str
+    decay: float | None
+
+
+class MeasureResults(TypedDict):
+    """One metric's part of `metrics.json`. The run's metrics of `metrics.registry` stand beside these keys."""
+
+    measure: StoredMeasure
+    start_scores: ScoreRows
+    window: NotRequired[int | None]
+    smoothing: NotRequired[float]
+    final_accuracy: NotRequired[ScoreRows]
+    gaps: NotRequired[list[Gap]]
+
+
+class RunFile(MeasureResults):
+    """`metrics.json`."""
+
+    run_id: str | None
+    status: Status
+    task_names: list[str]
+    task_ends: list[int]
+    task_order: list[int]
+    unfinished_because: NotRequired[str | None]
+    setting: NotRequired[Setting | None]
+    run_seed: NotRequired[int | None]
+    sampling: NotRequired[StoredSampling]
+    averaging: NotRequired[Averaging | None]
+    environment: NotRequired[Environment | None]
+    other_metrics: NotRequired[dict[str, MeasureResults]]
+
+
+class SweepSetting(TypedDict):
+    """`runs` has the seed of each run, by the name of its folder."""
+
+    values: dict[str, Any]
+    stage: Stage
+    runs: dict[str, int]
+
+
+class Manifest(TypedDict):
+    """`sweep.json`. `trials` has each search's points, and `checked` the steps and tasks of each valid setting."""
+
+    rank_by: str
+    settings: list[SweepSetting]
+    trials: NotRequired[dict[str, list[dict[str, Any]]]]
+    checked: NotRequired[dict[str, list[int]]]
+    environment: NotRequired[Environment]
+
+
+class RecordState(TypedDict):
+    """Each column and each channel's start scores are little-endian float64, in base64.
+
+    A float64 tensor would keep a checkpoint from loading on Apple's GPUs.
+    """
+
+    task_names: list[str]
+    task_order: list[int]
+    task_ends: list[int]
+    step: int
+    lr: float
+    loss: float
+    columns: dict[str, str]
+    start_scores: dict[str, str]
+
+
+class MonitorState(TypedDict):
+    """A `GapMonitor` in a checkpoint.
+
+    Attributes:
+        conditions: What must stay the same along a curve.
+        markers: Each marker seen, with its task.
+        marker: That of the latest task.
+        held_scores: The last update's scores by channel and task, if they are not in the record yet.
+        loggers: Those that have the curves so far.
+    """
+
+    run_id: str
+    diverged: bool
+    closed: bool
+    environment: Environment
+    conditions: dict[str, Any]
+    set_sizes: list[int]
+    record: RecordState
+    markers: list[tuple[Marker, int]]
+    marker: Marker
+    held_scores: dict[str, list[tuple[int, float]]] | None
+    directory: str | None
+    loggers: list[str]
+    average: NotRequired["AverageState"]
+    boundaries: NotRequired["BoundaryState"]
+
+
+class AverageState(TypedDict):
+    """`averages` has a tensor for each parameter."""
+
+    averages: dict[str, Any]
+    updates: int
+
+
+class BoundaryState(TypedDict):
+    """Where a Lightning callback stands in the sequence of tasks. `readings` has each marker source's value."""
+
+    started: bool
+    readings: list[Marker]
+    marker: Marker
+
+
+class FitState(TypedDict):
+    """What `stabgap fit` adds to a checkpoint."""
+
+    config: dict[str, Any]
+    random_state: dict[str, Any]

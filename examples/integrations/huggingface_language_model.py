@@ -27,7 +27,7 @@ gaps = GapCallback({"prose": prose[::10], "code": code[::10]}, metric="loss", nu
 train_set = [passage for text in (prose, code) for index, passage in enumerate(text) if index % 10]
 arguments = TrainingArguments(
     "lightning_logs/language_model",
-    max_steps=20,
+    max_steps=12,
     per_device_train_batch_size=4,
     learning_rate=5e-4,
     save_strategy="no",

@@ -1,5 +1,7 @@
 """The plugin in real strategies, held against their own evaluation."""
 
+import copy
+
 import dill
 import pytest
 import torch
@@ -51,7 +53,9 @@ def strategy(*plugins, model="fixed"):
 def own_accuracies(trained, experiences):
     """On a copy, since Avalanche's evaluation draws random numbers and may grow the model."""
     with torch.random.fork_rng():
-        results = dill.loads(dill.dumps(trained)).eval(experiences)
+        other = strategy()
+        other.model = copy.deepcopy(trained.model)
+        results = other.eval(experiences)
     return [
         100 * next(v for k, v in results.items() if k.endswith(f"Exp{e.current_experience:03}")) for e in experiences
     ]
@@ -102,13 +106,16 @@ def test_a_later_plugins_edit_of_the_weights_is_scored():
     assert gaps.summary["final_accuracy"] == [pytest.approx(own_accuracies(trained, [tasks.test_stream[0]]))]
 
 
-def test_a_pickled_strategy_carries_the_run_on():
+def test_a_pickled_plugin_carries_the_run_on():
     tasks = benchmark()
     strategy(GapPlugin(tasks.test_stream, dirpath="alone")).train(tasks.train_stream)
-    first = strategy(GapPlugin(tasks.test_stream, dirpath="resumed"))
+    first = strategy(gaps := GapPlugin(tasks.test_stream, dirpath="resumed"))
     first.train(tasks.train_stream[0])
-    saved, random_state = dill.dumps(first), torch.get_rng_state()
+    saved = dill.dumps((first.model, first.optimizer, gaps, torch.get_rng_state()))
     first.train(tasks.train_stream[1])  # lost in a crash
+    model, optimizer, gaps, random_state = dill.loads(saved)
+    second = strategy(gaps)
+    second.model, second.optimizer = model, optimizer
     torch.set_rng_state(random_state)
-    dill.loads(saved).train(tasks.train_stream[1:])
+    second.train(tasks.train_stream[1:])
     assert curves("resumed").equals(curves("alone"))

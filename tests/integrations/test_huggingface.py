@@ -11,6 +11,8 @@ from transformers import (
     EarlyStoppingCallback,
     GPT2Config,
     GPT2LMHeadModel,
+    LlamaConfig,
+    LlamaForCausalLM,
     Trainer,
     TrainerCallback,
     TrainingArguments,
@@ -22,6 +24,12 @@ from tests.runs import curves, metrics, scalars
 
 
 def language_model():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    return LlamaForCausalLM(LlamaConfig(vocab_size=12, attention_dropout=0.1, **sizes))
+
+
+def gpt2():
     torch.manual_seed(0)
     config = GPT2Config(vocab_size=12, n_positions=12, n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
     return GPT2LMHeadModel(config)
@@ -64,9 +72,8 @@ def test_the_loss_is_the_trainers_own_and_training_is_untouched(options):
         watched = trainer(model, counting(stride), gaps, **options)
         watched.train()
         expected.append([watched.evaluate(one)["eval_loss"] for one in sets])
-    expected[0][1] = None
     steps = 6 // options.get("gradient_accumulation_steps", 1)
-    assert gaps.summary["final_accuracy"] == [pytest.approx(row, rel=1e-5) for row in expected]
+    np.testing.assert_allclose(gaps.curves.scores[[steps, 2 * steps]], expected, rtol=1e-5)
     assert (gaps.summary["status"], gaps.summary["task_ends"]) == ("finished", [steps, 2 * steps])
     assert gaps.summary == metrics("out")
     assert curves("out").lr[[1, steps + 1]].tolist() == [0.02, 0.02]
@@ -74,7 +81,7 @@ def test_the_loss_is_the_trainers_own_and_training_is_untouched(options):
     assert all(torch.equal(*pair) for pair in zip(model.parameters(), alone.parameters(), strict=True))
 
 
-@pytest.mark.parametrize(("make", "data"), [(classifier, labelled), (language_model, counting)])
+@pytest.mark.parametrize(("make", "data"), [(classifier, labelled), (language_model, counting), (gpt2, counting)])
 def test_accuracy_is_that_of_the_trainers_predictions(make, data):
     model, gaps = make(), GapCallback([data(1), data(5)])
     for task in (1, 2):
@@ -82,7 +89,7 @@ def test_accuracy_is_that_of_the_trainers_predictions(make, data):
         one.train()
         predicted = one.predict(data(1))
         answers, labels = predicted.predictions.argmax(-1), predicted.label_ids
-        if make is language_model:
+        if data is counting:
             answers, labels = answers[:, :-1], labels[:, 1:]
         assert gaps.curves.at(1, 18 * task) == pytest.approx(100 * np.mean((answers == labels)[labels != -100]))
 

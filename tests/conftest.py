@@ -4,12 +4,19 @@ import pytest
 import torch
 from hypothesis import settings
 
+from tests.models import plain_curves
+
 # Two test processes share two cores, and so do the processes that they start.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def plain():
+    return plain_curves()
 
 
 @pytest.fixture(autouse=True)

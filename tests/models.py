@@ -1,14 +1,18 @@
-"""Small models and tasks that know nothing of stabgap."""
+"""Small models and tasks that know nothing of stabgap, and loops that train them."""
 
+import itertools
 import os
 import signal
 from pathlib import Path
 
+import numpy as np
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import nn
 from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
+
+from stabgap_pl import GapMonitor
 
 
 def task(index, size=48, seed=0):
@@ -43,11 +47,49 @@ def accuracy(network, dataset):
     return 100 * (network(inputs).argmax(1) == targets).sum().item() / len(targets)
 
 
+def network(*middle):
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(6, 16), *middle, nn.ReLU(), nn.Linear(16, 3))
+
+
+def learn(model, batches, monitor=None, lr=0.3):
+    """Plain SGD."""
+    for inputs, targets in batches:
+        model.zero_grad()
+        loss = functional.cross_entropy(model(inputs), targets)
+        loss.backward()
+        torch.optim.SGD(model.parameters(), lr=lr).step()
+        if monitor is not None:
+            monitor.step(loss=loss, lr=lr)
+
+
+def plain_curves(order=(0, 1, 2)):
+    """Every task's accuracy at every step of a plain loop."""
+    model = network()
+    rows = [[accuracy(model, one) for one in eval_sets()]]
+    for batch in itertools.chain(*map(loader, order)):
+        learn(model, [batch])
+        rows.append([accuracy(model, one) for one in eval_sets()])
+    return np.array(rows)
+
+
+def watch(model, sets=None, order=(0, 1, 2), **options):
+    with GapMonitor(model, eval_sets() if sets is None else sets, **options) as monitor:
+        for index in order:
+            monitor.begin_task()
+            learn(model, loader(index), monitor)
+    return monitor
+
+
+def same_state(first, second):
+    pairs = zip(first.state_dict().values(), second.state_dict().values(), strict=True)
+    return all(torch.equal(*pair) for pair in pairs)
+
+
 class Net(LightningModule):
     def __init__(self, *middle, schedule=None):
         super().__init__()
-        torch.manual_seed(0)
-        self.network = nn.Sequential(nn.Linear(6, 16), *middle, nn.ReLU(), nn.Linear(16, 3))
+        self.network = network(*middle)
         self.schedule = schedule
 
     def forward(self, inputs):

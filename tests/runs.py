@@ -41,6 +41,12 @@ def scalars(folder):
     return {tag: [(point.step, point.value) for point in events.Scalars(tag)] for tag in events.Tags()["scalars"]}
 
 
+def analyze(capsys, *args):
+    capsys.readouterr()
+    assert main(["analyze", *map(str, args), "--json"]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
 def error_of(capsys, *args):
     """The command's error, after checking that it is one short line."""
     capsys.readouterr()

@@ -1,4 +1,3 @@
-import json
 import shutil
 from pathlib import Path
 
@@ -10,7 +9,7 @@ from torch.utils.tensorboard import SummaryWriter
 from stabgap_pl import GapMetricsCallback, PerIterationEvalCallback
 from stabgap_pl.cli.main import main
 from tests.models import TaskPerEpoch, eval_sets, trainer
-from tests.runs import error_of, fit, metrics
+from tests.runs import analyze, error_of, fit, metrics
 
 ROWS = list(
     enumerate(zip([10, 70, 90, 84, 81, 87, 88.5, 89.1, 89.5], [9, 9, 9, 30, 50, 60, 70, 80, 90.5], strict=True))
@@ -19,12 +18,6 @@ ROWS = list(
 
 def table(header="step,task_1,task_2", line="{0},{1},{2}", rows=ROWS, shift=0, scale=1):
     return "\n".join([header, *(line.format(step + shift, a / scale, b / scale) for step, (a, b) in rows)]) + "\n"
-
-
-def analyze(capsys, *args):
-    capsys.readouterr()
-    assert main(["analyze", *map(str, args), "--json"]) == 0
-    return json.loads(capsys.readouterr().out)
 
 
 def assert_worked_example(result):

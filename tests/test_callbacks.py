@@ -19,22 +19,8 @@ from stabgap_pl import GapMetricsCallback, PerIterationEvalCallback, SchedulerRe
 from stabgap_pl.core import evaluator
 from stabgap_pl.core.eval_sets import Sampling
 from stabgap_pl.errors import InputError
-from tests.models import Crash, Net, TaskPerEpoch, accuracy, eval_sets, fit_tasks, loader, task, trainer
+from tests.models import Crash, Net, TaskPerEpoch, eval_sets, fit_tasks, loader, task, trainer
 from tests.runs import curves, metrics, scalars
-
-
-@pytest.fixture(scope="module")
-def plain():
-    """Every task's accuracy at every step of a plain loop."""
-    network = Net().network
-    optimizer = torch.optim.SGD(network.parameters(), lr=0.3)
-    rows = [[accuracy(network, one) for one in eval_sets()]]
-    for inputs, targets in itertools.chain(*map(loader, range(3))):
-        optimizer.zero_grad()
-        functional.cross_entropy(network(inputs), targets).backward()
-        optimizer.step()
-        rows.append([accuracy(network, one) for one in eval_sets()])
-    return np.array(rows)
 
 
 def assert_plain(folder, plain):

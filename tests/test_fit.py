@@ -7,6 +7,7 @@ import pytest
 import torch
 import yaml
 from lightning.pytorch import seed_everything
+from lightning_utilities.core.apply_func import apply_to_collection
 from torch import nn
 from torchvision.transforms.functional import rotate
 
@@ -167,6 +168,18 @@ def test_runs_without_a_logger_follow_the_root_and_get_their_own_folders(tmp_pat
     first, second = (metrics(run) for run in (tmp_path / "out/lightning_logs").iterdir())
     assert first["run_id"] != second["run_id"]
     assert (first["status"], first["mean_height"]) == ("finished", None)
+
+
+def test_a_fast_dev_run_goes_through(capsys):
+    fit("--trainer.fast_dev_run=true")
+    assert "records nothing" in capsys.readouterr().out
+
+
+def test_a_checkpoint_holds_no_float64_tensor():
+    run, dtypes = fit("--ema.decay=0.9", "--eval.every_n_steps=5", config="plateau"), set()
+    checkpoint = torch.load(run / "checkpoints/last.ckpt", weights_only=True)
+    apply_to_collection(checkpoint, torch.Tensor, lambda tensor: dtypes.add(tensor.dtype))
+    assert dtypes == {torch.float32, torch.uint8}
 
 
 def test_a_diverged_run_stops_and_scores_nothing(capsys):

@@ -1,14 +1,17 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from stabgap_pl.errors import InputError
+from stabgap_pl.metrics import gaps
 from stabgap_pl.metrics.curves import Curves, Measure, default_task_names
 from stabgap_pl.metrics.gaps import measure_gap
 from stabgap_pl.metrics.registry import RUN_METRICS
 from stabgap_pl.metrics.stability import largest_fall
-from stabgap_pl.metrics.summary import summarize
+from stabgap_pl.metrics.summary import Summarizer, summarize
 
 # Three tasks of two steps each. The 99s come before their task arrives, and must never be read.
 THREE_TASKS = [[10, 50, 90, 70, 80, 60, 85], [99, 0, 20, 60, 80, 76, 90], [99, 0, 99, 0, 30, 50, 71]]
@@ -149,3 +152,61 @@ def test_largest_fall_agrees_with_trying_every_pair(values, window):
 def test_scores_before_a_task_arrives_change_nothing(early):
     changed = [*THREE_TASKS[:2], early + THREE_TASKS[2][4:]]
     assert summarize(make(changed, (2, 4, 6))) == summarize(make(THREE_TASKS, (2, 4, 6)))
+
+
+def test_another_order_and_a_return_by_hand():
+    columns = [[0, 0, 30, 90, 95, 60, 80], [10, 50, 80, 70, 75, 85, 92], [9] * 7]
+    summary = summarize(replace(make(columns, (2, 4, 6)), task_order=(2, 1, 2)))
+    assert summary["final_accuracy"] == [[None, 80, None], [95, 75, None], [80, 92, None]]
+    assert [(g["task"], g["train_task"], g["stretch"], g["height"]) for g in summary["gaps"]] == [
+        (2, 1, 2, 10),
+        (1, 2, 3, 35),
+    ]
+    assert [summary[key] for key in ("tasks_trained", "min_acc", "wc_acc", "steps_to_90")] == [2, 60, 76, [1, None]]
+    assert summary["anytime_accuracy"] == pytest.approx((50 + 80 + 80 + 85 + 72.5 + 86) / 6)
+
+
+def test_a_task_without_updates_has_no_gap():
+    summary = summarize(make([[10, 90, 70, 80], [0, 20, 20, 30], [0, 0, 50, 60]], (1, 1, 3)))
+    assert summary["final_accuracy"] == [[90, None, None], [90, 20, None], [80, 30, 60]]
+    assert [(gap["task"], gap["train_task"], gap["height"]) for gap in summary["gaps"]] == [(1, 3, 20), (2, 3, 0)]
+
+
+@pytest.mark.parametrize(
+    ("start", "sign", "expected"),
+    [
+        (95, 1, (5, 95, 80, 15, 1)),
+        (85, 1, (-5, 90, 80, 10, 1)),
+        (50, 1, (-40, 90, 50, 40, 0)),
+        (95, -1, (5, 90, 95, 5, 0)),
+        (70, -1, (-20, 70, 88, 18, 2)),
+    ],
+)
+def test_a_change_between_tasks_never_understates_the_height(start, sign, expected):
+    result = gap([90, 80, 88], start=start, sign=sign)
+    assert (
+        tuple(result[key] for key in ("boundary_change", "reference", "minimum", "height", "time_to_min")) == expected
+    )
+
+
+@given(st.lists(st.tuples(st.integers(1, 4), st.sampled_from([0, 1, 3, 70])), min_size=1, max_size=7), st.booleans())
+def test_summing_up_stretch_by_stretch_equals_all_at_once(stretches, higher_is_better):
+    order, ends = (1, *(task for task, _ in stretches)), tuple(np.cumsum([2, *(n for _, n in stretches)]).tolist())
+    draw = np.random.default_rng(len(ends))
+    whole = make(draw.uniform(1, 99, (3, ends[-1] + 1)), ends, higher_is_better=higher_is_better)
+    whole, growing = replace(whole, task_order=order, start_scores=draw.uniform(1, 99, (len(ends), 3))), Summarizer(2)
+    for count in range(1, len(ends) + 1):
+        so_far = replace(whole, task_ends=ends[:count])
+        assert growing.summarize(so_far) == summarize(so_far, window=2)
+    worst = [
+        largest_fall(whole.measure.sign * whole.scores[whole.arrival_of(t) :, t - 1], 100) for t in whole.seen_by(99)
+    ]
+    assert growing.summarize(whole)["wf100"] == pytest.approx(np.mean(worst))
+
+
+def test_each_gap_is_measured_once_as_a_run_grows(monkeypatch):
+    calls, growing = [], Summarizer()
+    monkeypatch.setattr(gaps, "measure_gap", lambda *args: calls.append(1) or measure_gap(*args))
+    for count in [*range(1, 21), 19, 20]:  # the last task is taken up again
+        growing.summarize(make(np.ones((20, 41)), tuple(range(2, 2 * count + 1, 2))))
+    assert len(calls) == 2 * (190 + 19)  # plain and smoothed

@@ -85,6 +85,32 @@ def test_a_scheduler_kept_across_trainers_is_reset_by_new_callbacks():
     assert model.used == 3 * plain_sequence(SCHEDULES["cosine"])
 
 
+class KeepsItsOptimizer(Recording):
+    optimizer = None
+
+    def configure_optimizers(self):
+        self.optimizer = self.optimizer or torch.optim.SGD(self.parameters(), lr=0.3)
+        return [self.optimizer], [{"scheduler": self.schedule(self.optimizer), "interval": "step", "monitor": "loss"}]
+
+
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_a_new_scheduler_on_a_kept_optimizer_starts_from_the_first_lr(name):
+    model = KeepsItsOptimizer(SCHEDULES[name])
+    for index in range(3):
+        trainer(SchedulerResetCallback()).fit(model, loader(index))
+    assert model.used == 3 * plain_sequence(SCHEDULES[name])
+
+
+def test_the_new_scheduler_may_differ_and_an_lr_that_the_user_sets_is_kept():
+    model = KeepsItsOptimizer(None)
+    for model.schedule in (SCHEDULES["step"], SCHEDULES["linear"]):
+        trainer(SchedulerResetCallback()).fit(model, loader(0))
+    assert model.used[6:] == plain_sequence(SCHEDULES["linear"])
+    model.schedule, model.optimizer.param_groups[0]["lr"] = SCHEDULES["step"], 0.04
+    trainer(SchedulerResetCallback()).fit(model, loader(0))
+    assert [groups[0][0] for groups in model.used[12:]] == [0.04, 0.04, 0.02, 0.02, 0.01, 0.01]
+
+
 def test_a_group_added_for_a_new_head_is_reset_too():
     class Growing(Recording):
         def on_train_epoch_start(self):

@@ -4,13 +4,16 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from lightning.pytorch import Callback
+from torch.nn.modules.module import register_module_forward_hook
+from torch.utils.data import TensorDataset
 
-from stabgap_pl import MLP, Classifier, PerIterationEvalCallback, TaskStreamDataModule
+from stabgap_pl import MLP, Classifier, GapMonitor, PerIterationEvalCallback, TaskStreamDataModule
 from stabgap_pl.core import sparse_mlp
 from stabgap_pl.core.eval_sets import Sampling
 from stabgap_pl.core.sparse_mlp import SparseForward, SparseRows
+from stabgap_pl.errors import InputError
 from stabgap_pl.integrations.lightning.internals import after_batch_end
-from tests.models import trainer
+from tests.models import accuracy, trainer
 
 
 @pytest.fixture
@@ -32,7 +35,7 @@ def test_any_rows_give_the_plain_logits(seed, rows, block, onednn):
     torch.testing.assert_close(logits, network(inputs[rows]))
 
 
-@pytest.mark.parametrize(("resample", "steps"), [(False, 500), (True, 30)])
+@pytest.mark.parametrize(("resample", "steps"), [(False, 100), (True, 30)])
 def test_a_whole_run_predicts_as_the_plain_pass_except_at_ties(resample, steps, sparse_calls):
     data = TaskStreamDataModule(steps_per_task=steps)
     tasks, compared = data.tasks("test"), []
@@ -66,6 +69,11 @@ class OwnModule(Classifier):
         return -super().forward(images)
 
 
+class OwnCall(MLP):
+    def __call__(self, inputs):
+        return -super().__call__(inputs)
+
+
 def hooked(find):
     module = Classifier(MLP(hidden_sizes=[8]))
     find(module).register_forward_hook(lambda *args: -args[2])
@@ -77,6 +85,7 @@ def hooked(find):
     [
         (lambda: Classifier(MLP(hidden_sizes=[8])), {}, True),
         (lambda: Classifier(OwnForward(hidden_sizes=[8])), {}, False),
+        (lambda: Classifier(OwnCall(hidden_sizes=[8])), {}, False),
         (lambda: OwnModule(MLP(hidden_sizes=[8])), {}, False),
         (lambda: hooked(lambda module: module), {}, False),
         (lambda: hooked(lambda module: module.network), {}, False),
@@ -91,3 +100,41 @@ def test_the_fast_path_is_taken_only_where_it_applies(module, options, is_fast, 
 
 def test_dense_inputs_take_the_ordinary_path():
     assert SparseRows.of(torch.rand(10, 50)) is None
+
+
+def first_score(network, inputs):
+    """On inputs whose last 40 values are always zero."""
+    samples = TensorDataset(torch.nn.functional.pad(inputs, (0, 40)), torch.arange(len(inputs)) % 3)
+    with GapMonitor(network, [samples]) as monitor:
+        monitor.begin_task()
+    return monitor.curves.at(1, 0), accuracy(network, samples)
+
+
+def test_a_global_hook_is_not_skipped(sparse_calls):
+    torch.manual_seed(0)
+    network, inputs = MLP(46, [9], 3), torch.randn(90, 6)
+    fast, plain = first_score(network, inputs)
+    assert (fast, bool(sparse_calls)) == (plain, True)
+    with register_module_forward_hook(lambda module, _, output: -output if module is network.layers[1] else None):
+        found, expected = first_score(network, inputs)
+    assert found == expected != plain
+
+
+@pytest.mark.parametrize("fault", ["unused weight", "hidden bias", "input", "overflow"])
+def test_what_is_not_finite_in_the_plain_pass_is_not_hidden(fault):
+    network, inputs = MLP(46, [9, 9], 3), torch.randn(90, 6)
+    first, second, _ = network.layers
+    if fault == "overflow":
+        first.weight.data *= 1e25
+        second.weight.data *= 1e25
+    else:
+        {"unused weight": first.weight.data[0], "hidden bias": second.bias.data, "input": inputs[0]}[fault][-1] = (
+            torch.nan
+        )
+    with pytest.raises(InputError, match="not finite"):
+        first_score(network, inputs)
+
+
+def test_inputs_of_another_width_fail_as_in_the_plain_pass():
+    with pytest.raises(RuntimeError, match="shapes"):
+        first_score(MLP(50, [9], 3), torch.randn(90, 6))

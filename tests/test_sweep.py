@@ -10,7 +10,9 @@ import pytest
 import yaml
 
 from stabgap_pl.cli.main import main
-from stabgap_pl.sweep import worker
+from stabgap_pl.experiment.cli import Experiment
+from stabgap_pl.storage.configs import flatten
+from stabgap_pl.sweep import stacked, worker
 from stabgap_pl.sweep.spec import SweepSpec
 from tests.runs import CONFIGS, ROOT, curves, error_of, fit, metrics
 
@@ -196,15 +198,18 @@ def test_a_search_resumes_and_scores_on_held_out_images(trained):
         ("constant", {LR: [0.1, 1e30, 0.3]}, 2, {}),
         ("cyclic", {"model.lr_scheduler.step_size_up": [1, 2]}, 1, {"eval.resample": True, "eval.seen_only": False}),
         ("plateau", {"model.lr_scheduler.patience": [0, 1]}, 2, {"data.replay": "buffer"}),
+        ("constant", {LR: [0.1, 0.3]}, 1, {"eval.every_n_steps": 4, "eval.dense_steps": 1, "gap.window": 2}),
     ],
 )
 def test_stacked_runs_match_separate_runs(base, grid, seeds, options):
     write(base=f"{CONFIGS}/{base}.yaml", grid=grid, seeds=seeds, set=SMALL | options)
-    separate, stacked = sweep(out="a"), sweep("--engine=stacked", out="b")
-    assert (set(separate.engine), set(stacked.engine)) == ({"single"}, {"stacked"})
-    assert len(stacked) == 2 * seeds
-    for one, other in zip(separate.run, stacked.run, strict=True):
+    separate, together = sweep(out="a"), sweep("--engine=stacked", out="b")
+    assert (set(separate.engine), set(together.engine)) == ({"single"}, {"stacked"})
+    assert len(together) == 2 * seeds
+    for one, other in zip(separate.run, together.run, strict=True):
         np.testing.assert_allclose(curves(f"b/{other}"), curves(f"a/{one}"), rtol=1e-4)
+        unique = {"run_id": None, "engine": None}
+        assert metrics(f"a/{one}") | unique == metrics(f"b/{other}") | unique
         assert Path("a", one, "config.yaml").read_text() == Path("b", other, "config.yaml").read_text()
     assert sorted(metrics(run)["status"] for run in Path("a/runs").iterdir()) == sorted(
         metrics(run)["status"] for run in Path("b/runs").iterdir()
@@ -214,6 +219,15 @@ def test_stacked_runs_match_separate_runs(base, grid, seeds, options):
 def test_what_cannot_be_stacked_runs_singly():
     write(grid={"model.optimizer.momentum": [0, 0.5]})
     assert sweep("--engine=stacked").engine.tolist() == ["stacked", "single"]
+
+
+@pytest.mark.parametrize("key", ["eval.new_option", "data.new_option", "trainer.gradient_clip_val", "ema.decay"])
+def test_a_setting_that_the_stacked_engine_does_not_know_is_not_ignored(key):
+    experiment = Experiment("fit", ["--trainer.accelerator=cpu"], headless=True)
+    member, defaults = stacked.Member(0, experiment.model, Path()), flatten(experiment.settings)
+    defaults |= {"eval.new_option": 0, "data.new_option": 0}
+    assert stacked.can_stack(member, defaults, defaults)
+    assert not stacked.can_stack(member, defaults | {key: 0.5}, defaults)
 
 
 def wait_for(condition):

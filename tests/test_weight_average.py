@@ -4,13 +4,14 @@ import itertools
 import numpy as np
 import pytest
 import torch
+from lightning.pytorch import callbacks
 from torch import nn
 from torch.utils.data import DataLoader
 
-from stabgap_pl import MLP, PerIterationEvalCallback, TaskStreamDataModule, WeightAverageCallback
+from stabgap_pl import MLP, GapMetricsCallback, PerIterationEvalCallback, TaskStreamDataModule, WeightAverageCallback
 from stabgap_pl.cli.main import main
 from stabgap_pl.errors import InputError
-from tests.models import Net, accuracy, eval_sets, fit_tasks, loader, trainer
+from tests.models import Net, accuracy, eval_sets, fit_tasks, loader, trainer, watch
 from tests.runs import curves, fit, metrics, scalars
 from tests.test_resume import assert_same_run, resume
 
@@ -43,6 +44,74 @@ def test_the_average_is_evaluated_across_fits_and_training_is_untouched(order):
     torch.testing.assert_close(trainer(average).predict(model, DataLoader(inputs, 101))[0], averaged(inputs).detach())
     assert torch.equal(model.network[0].weight, network[0].weight)
     trainer(average).fit(model, loader(0))  # nothing made under inference mode is left to break training
+
+
+def test_a_plain_loop_and_a_new_callback_for_each_trainer_keep_one_average():
+    *_, rows = plain_loop()
+    monitor = watch(Net().network, ema_decay=0.8, record_raw=True, dirpath="plain")
+    model, evaluate = Net(), PerIterationEvalCallback(eval_sets(), record_raw=True, dirpath="inline")
+    for index in range(3):
+        trainer(WeightAverageCallback(0.8), evaluate).fit(model, loader(index))
+    for folder in ("plain", "inline"):
+        np.testing.assert_array_equal(curves(folder).iloc[:, 4:], rows)
+    assert monitor.summary["averaging"] == metrics("inline")["averaging"] == {"by": "stabgap", "decay": 0.8}
+
+
+@pytest.mark.parametrize("later", [[], [WeightAverageCallback(0.5)]])
+def test_the_averaging_cannot_change_within_a_run(later):
+    model, evaluate = Net(), PerIterationEvalCallback(eval_sets())
+    fit_tasks(model, WeightAverageCallback(0.8), evaluate, count=1)
+    with pytest.raises(InputError, match="lasts for the whole run"):
+        fit_tasks(model, evaluate, *later)
+
+
+def test_a_new_process_must_hand_the_average_on():
+    model = Net()
+    first = trainer(WeightAverageCallback(0.8), PerIterationEvalCallback(eval_sets(), dirpath="run"))
+    first.fit(model, loader(0))
+    first.save_checkpoint("a.ckpt")
+    average, evaluate = WeightAverageCallback(0.8), PerIterationEvalCallback(eval_sets(), dirpath="run")
+    evaluate.continue_from("a.ckpt")
+    with pytest.raises(InputError, match="continue_from"):
+        trainer(average, evaluate).fit(model, loader(1))
+    average.continue_from("a.ckpt")
+    trainer(average, evaluate).fit(model, loader(1))
+    np.testing.assert_array_equal(evaluate.curves.scores, np.array(plain_loop()[2])[:13, :3])
+
+
+def test_other_weights_are_never_given_the_average():
+    model, average, inputs = Net(), WeightAverageCallback(0.8), eval_sets()[0].tensors[0]
+    (other := trainer()).fit(Net(), loader(2))
+    other.save_checkpoint("other.ckpt")
+    fit_tasks(model, average, count=1)
+
+    def predicted(module, **options):
+        return trainer(average).predict(module, DataLoader(inputs, 101), **options)[0]
+
+    assert torch.equal(predicted(Net()), Net()(inputs))
+    assert torch.equal(predicted(copy.deepcopy(model)), predicted(model))
+    assert not torch.equal(predicted(model), model(inputs))
+    with pytest.raises(InputError, match="another module"):
+        average.averaged_state_dict(Net())
+    assert torch.equal(predicted(model, ckpt_path="other.ckpt"), other.lightning_module(inputs))
+
+
+@pytest.mark.skipif(not hasattr(callbacks, "WeightAveraging"), reason="It is new in Lightning 2.6.")
+@pytest.mark.parametrize("order", [1, -1])
+def test_lightnings_own_average_is_scored_as_its_validation_would(order):
+    validated = []
+
+    class Validated(Net):
+        def validation_step(self, batch):
+            validated.append(100 * (self(batch[0]).argmax(1) == batch[1]).sum().item() / 101)
+
+    model, evaluate, gaps = Validated(nn.BatchNorm1d(16)), PerIterationEvalCallback(eval_sets(2)), GapMetricsCallback()
+    for index in range(2):
+        pair = [callbacks.EMAWeightAveraging(decay=0.7), evaluate][::order]
+        one = trainer(*pair, gaps, val_check_interval=1, num_sanity_val_steps=0)
+        one.fit(model, loader(index), DataLoader(eval_sets()[0], 101))
+    assert evaluate.curves.scores[1:, 0].tolist() == validated
+    assert gaps.summary["gaps"][0]["boundary_change"] == 0
 
 
 def test_accumulated_batches_are_one_update():

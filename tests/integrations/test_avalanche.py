@@ -111,11 +111,11 @@ def test_a_pickled_plugin_carries_the_run_on():
     strategy(GapPlugin(tasks.test_stream, dirpath="alone")).train(tasks.train_stream)
     first = strategy(gaps := GapPlugin(tasks.test_stream, dirpath="resumed"))
     first.train(tasks.train_stream[0])
-    saved = dill.dumps((first.model, first.optimizer, gaps, torch.get_rng_state()))
+    saved = dill.dumps((first.model, gaps, torch.get_rng_state()))
     first.train(tasks.train_stream[1])  # lost in a crash
-    model, optimizer, gaps, random_state = dill.loads(saved)
+    model, gaps, random_state = dill.loads(saved)
     second = strategy(gaps)
-    second.model, second.optimizer = model, optimizer
+    second.model, second.optimizer = model, torch.optim.SGD(model.parameters(), lr=0.2)
     torch.set_rng_state(random_state)
     second.train(tasks.train_stream[1:])
     assert curves("resumed").equals(curves("alone"))

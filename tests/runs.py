@@ -29,7 +29,7 @@ def fit(*args, config=None, small=True):
 
 
 def curves(folder):
-    return pd.read_csv(Path(folder, "curves.csv"))
+    return pd.read_csv(Path(folder, "curves.csv"), dtype=str).astype(float)  # pandas 2 would round the last digit
 
 
 def metrics(folder):

@@ -1,5 +1,6 @@
 """Which task a Lightning batch belongs to, and which weights are scored for it."""
 
+import copy
 from pathlib import Path
 
 import numpy as np
@@ -7,15 +8,29 @@ import pytest
 import pytorch_lightning
 import torch
 from lightning.pytorch import Callback, LightningDataModule
-from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder, ModelCheckpoint
+from lightning.pytorch.callbacks import BatchSizeFinder, EarlyStopping, LearningRateFinder, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.tuner import Tuner
+from torch import nn
 from torch.optim.lr_scheduler import StepLR
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from stabgap_pl import GapMetricsCallback, PerIterationEvalCallback, SchedulerResetCallback, WeightAverageCallback
 from stabgap_pl.errors import InputError
-from tests.models import Net, accuracy, eval_sets, fit_tasks, loader, network, same_state, task, trainer
+from tests.models import (
+    Crash,
+    Net,
+    TaskPerEpoch,
+    accuracy,
+    eval_sets,
+    fit_tasks,
+    learn,
+    loader,
+    network,
+    same_state,
+    task,
+    trainer,
+)
 from tests.runs import curves, metrics, scalars
 
 STREAM = [[*batch, torch.tensor(index)] for index in range(3) for batch in loader(index)]
@@ -23,6 +38,10 @@ STREAM = [[*batch, torch.tensor(index)] for index in range(3) for batch in loade
 
 def pair(sets=None, **options):
     return PerIterationEvalCallback(sets or eval_sets(), **options), GapMetricsCallback()
+
+
+def schedule(optimizer):
+    return StepLR(optimizer, 2, 0.5)
 
 
 def fit_stream(model, *callbacks):
@@ -64,11 +83,12 @@ class CountsInStep(Net):
 @pytest.mark.parametrize("every_n_steps", [1, 4])
 @pytest.mark.parametrize("kind", [MarksInBatchStart, MarksInStep, MarksInBatchEnd, CountsInStep])
 def test_a_marker_in_any_of_the_modules_hooks(kind, every_n_steps):
-    def schedule(optimizer):
-        return StepLR(optimizer, 2, 0.5)
-
-    fit_tasks(Net(schedule=schedule), *pair(dirpath="fits", every_n_steps=every_n_steps))
-    fit_stream(kind(schedule=schedule), *pair(dirpath="stream", every_n_steps=every_n_steps), SchedulerResetCallback())
+    fit_tasks(Net(nn.BatchNorm1d(16), schedule=schedule), *pair(dirpath="fits", every_n_steps=every_n_steps))
+    fit_stream(
+        kind(nn.BatchNorm1d(16), schedule=schedule),
+        *pair(dirpath="stream", every_n_steps=every_n_steps),
+        SchedulerResetCallback(),
+    )
     assert curves("stream").equals(curves("fits"))
     assert metrics("stream")["gaps"] == metrics("fits")["gaps"]
 
@@ -283,3 +303,132 @@ def test_mlflows_file_store_gets_none_of_our_files():
     logger = type("MLFlowLogger", (CSVLogger,), {"__module__": "lightning.pytorch.loggers.mlflow"})("mlruns")
     trainer(*pair(), logger=logger, default_root_dir="root").fit(Net(), loader(0))
     assert [str(path) for path in Path().rglob("curves.csv")] == [str(Path("root/curves.csv"))]
+
+
+def test_a_stream_that_sets_the_marker_is_read_a_batch_ahead(plain):
+    class Stream(LightningDataModule, IterableDataset):
+        current_task = 0
+
+        def __iter__(self):
+            for self.current_task in range(3):
+                yield from loader(self.current_task)
+
+        def train_dataloader(self):
+            return DataLoader(self, batch_size=None)
+
+    trainer(*pair()).fit(Net(), Stream())
+    assert metrics(".")["task_ends"] == [6, 12, 18]
+
+
+def test_a_marker_that_validation_or_the_evaluation_moves_begins_no_task():
+    class MultiHead(MarksInStep):
+        def validation_step(self, batch):
+            self.current_task = 1
+
+    def predict(module, batch, task_index):
+        module.current_task = task_index
+        return module(batch[0]), batch[1]
+
+    fit_tasks(Net(schedule=schedule), *pair(dirpath="fits"))
+    one = trainer(*pair(dirpath="stream", predict_fn=predict), SchedulerResetCallback(), val_check_interval=3)
+    one.fit(MultiHead(schedule=schedule), DataLoader(STREAM, batch_size=None), loader(0))
+    assert curves("stream").equals(curves("fits"))
+
+
+class MarksInEpochStart(TaskPerEpoch):
+    current_task = 0
+
+    def on_train_epoch_start(self):
+        self.current_task = self.current_epoch
+
+
+class ByEpoch(LightningDataModule):
+    """Every batch of a task is the same, so that a resume in the middle of an epoch is exact."""
+
+    def train_dataloader(self):
+        return DataLoader([next(iter(loader(self.trainer.current_epoch)))] * 6, batch_size=None)
+
+    def test_dataloader(self):
+        return [DataLoader(one, 101) for one in eval_sets(min(self.trainer.current_epoch + 1, 3))]
+
+
+@pytest.mark.parametrize("by_task_fn", [False, True])
+@pytest.mark.parametrize("step", [9, 15, None])
+def test_a_resume_invents_no_task(step, by_task_fn):
+    def run(folder, **resume):
+        task_fn = (lambda trainer, _: trainer.current_epoch) if by_task_fn else None
+        evaluate = PerIterationEvalCallback(dirpath=folder, num_tasks=3, task_fn=task_fn)
+        saving = ModelCheckpoint(folder, "{step}", every_n_train_steps=3, save_top_k=-1)
+        limits = {"max_epochs": 3, "reload_dataloaders_every_n_epochs": 1, "enable_checkpointing": True}
+        one = trainer(evaluate, SchedulerResetCallback(), saving, **limits)
+        one.fit(MarksInEpochStart(schedule=schedule), ByEpoch(), **resume)
+        one.save_checkpoint(f"{folder}/step=None.ckpt")
+
+    run("alone")
+    run("resumed", ckpt_path=f"alone/step={step}.ckpt")
+    assert curves("resumed").equals(curves("alone"))
+    assert metrics("resumed") == metrics("alone")
+
+
+def test_an_interrupted_task_does_not_pass_for_complete_under_a_marker():
+    model, (evaluate, _) = Net(), pair(eval_sets(2))
+    model.current_task = 0
+    with pytest.raises(RuntimeError, match="crash"):
+        fit_tasks(model, evaluate, Crash(2))
+    model.current_task = 1
+    with pytest.raises(InputError, match="interrupted in task 1"):
+        fit_tasks(model, evaluate)
+    evaluate.monitor.end_task()
+    fit_tasks(model, evaluate, count=1)
+    assert metrics(".")["task_ends"] == [2, 8]
+
+
+def test_an_optimizer_that_lightning_does_not_know_makes_steps(plain):
+    class OwnOptimizer(Frozen):
+        def training_step(self, batch):
+            learn(copy.deepcopy(self.network), [batch])  # an inner loop, which is no step
+            learn(self.network, [batch])
+
+    fit_tasks(OwnOptimizer(), *pair())
+    np.testing.assert_array_equal(curves(".").iloc[:, 4:], plain)
+
+
+def test_a_skipped_last_step_is_scored_under_the_datamodule_of_its_time(plain):
+    class Masking(Net):
+        def forward(self, inputs):
+            return super().forward(inputs) * (1 if self.training or self.trainer.datamodule.current_task == 0 else -1)
+
+    class Data(LightningDataModule):
+        current_task = 0
+
+        def train_dataloader(self):
+            self.current_task = self.trainer.current_epoch
+            return loader(self.current_task)
+
+    trainer(*pair(every_n_steps=4), max_epochs=2, reload_dataloaders_every_n_epochs=1).fit(Masking(), Data())
+    assert metrics(".")["final_accuracy"][0][0] == plain[6, 0]
+
+
+def test_a_checkpoint_between_evaluations_has_its_steps_scores(plain):
+    saving = ModelCheckpoint(".", "{step}", every_n_train_steps=3, save_top_k=-1)
+    trainer(pair(every_n_steps=99, dirpath="a")[0], saving, enable_checkpointing=True).fit(Net(), loader(0))
+    evaluate, gaps = pair(every_n_steps=99, dirpath="b")
+    evaluate.continue_from("step=3.ckpt")
+    trainer(evaluate, gaps).fit(Net(), loader(1))
+    assert gaps.summary["gaps"][0]["boundary_change"] == plain[0, 0] - plain[3, 0]
+
+
+def test_early_stopping_reads_the_present_score_although_steps_are_skipped():
+    stopping = EarlyStopping("accuracy/task_1", mode="max", patience=9)
+    trainer(stopping, pair(eval_sets(1), every_n_steps=99)[0], max_epochs=2).fit(model := Net(), loader(0))
+    assert stopping.best_score.item() == pytest.approx(accuracy(model, eval_sets()[0]))
+
+
+def test_branches_from_one_checkpoint_keep_their_own_files():
+    (first := trainer(*pair(), default_root_dir="base")).fit(Net(), loader(0))
+    first.save_checkpoint("base.ckpt")
+    for index in (1, 2):
+        (evaluate := pair()[0]).continue_from("base.ckpt")
+        trainer(evaluate, default_root_dir=f"branch_{index}").fit(Net(), loader(index))
+    assert metrics("base")["task_ends"] == metrics("branch_2")["task_ends"] == [6, 12]
+    assert not curves("base").equals(curves("branch_2"))

@@ -143,12 +143,14 @@ def test_pretrained_tasks_are_referred_to_step_0(count, seen_only, plain, capsys
 
 def test_a_task_without_updates_is_scored_as_it_leaves_the_model(plain):
     model = network()
-    with GapMonitor(model, eval_sets()) as monitor:
-        monitor.begin_task()
-        learn(model, loader(0), monitor)
-        monitor.begin_task()
-        monitor.begin_task()
-        learn(model, loader(2))  # as a method without an optimizer would
+    monitor = GapMonitor(model, eval_sets())
+    monitor.begin_task()
+    learn(model, loader(0), monitor)
+    monitor.begin_task()
+    monitor.begin_task()
+    learn(model, loader(2))  # as a method without an optimizer would
+    with pytest.warns(UserWarning, match="no update was seen"):
+        monitor.close()
     summary = monitor.summary
     assert (summary["status"], summary["task_ends"], summary["gaps"]) == ("finished", [6, 6, 6], [])
     assert summary["final_accuracy"][1:] == [[*plain[6, :2], None], [accuracy(model, one) for one in eval_sets()]]
@@ -165,6 +167,15 @@ def test_sets_may_arrive_with_their_tasks(kind, plain):
     seen_only = watch(network(), seen_only=True)
     assert curves("run").equals(curves(seen_only.directory))
     assert monitor.summary["final_accuracy"] == seen_only.summary["final_accuracy"]
+
+
+def test_a_set_that_is_added_before_the_others_are_trained():
+    monitor = GapMonitor(network(), sets := {})
+    sets |= named("AB")
+    monitor.begin_task("A")
+    sets |= named("ABC")
+    monitor.begin_task("C")
+    assert monitor.summary["task_order"] == [1, 3]
 
 
 def test_a_list_that_grows_at_its_front_is_refused():
@@ -210,7 +221,50 @@ def test_a_change_between_tasks_shows_as_such(change, every_n_steps, plain, caps
         max(start, end),
         max(end - start, 0),
     )
-    assert analyze(capsys, "run", "--window=99")["gaps"] == [gap]
+    assert analyze(capsys, "run", "--window=99", "--switches=6", "--step-offset=0")["gaps"] == [gap]
+    assert analyze(capsys, *Path("run").glob("events*"))["mean_height"] == pytest.approx(gap["height"], abs=1e-4)
+
+
+def test_a_skipped_last_step_is_scored_with_the_variables_of_its_time(plain):
+    model, signs, scale = network(), [1], 1
+
+    def predict(model, batch, task_index):
+        return model(batch[0]) * signs[-1] * scale, batch[1]
+
+    with GapMonitor(model, eval_sets(), predict_fn=predict, every_n_steps=5) as monitor:
+        for index in range(3):
+            signs += [-1] * (index == 1)
+            scale = -1 if index == 2 else 1
+            monitor.begin_task()
+            learn(model, loader(index), monitor)
+    assert (signs, scale) == ([1, -1], -1)
+    assert monitor.curves.at(1, 6) == plain[6, 0]
+    assert monitor.curves.at(1, 12) < plain[12, 0] == monitor.summary["start_scores"][2][0]
+
+
+def test_branches_from_one_state_are_all_reported(capsys):
+    (trunk := GapMonitor(network(), eval_sets(2), dirpath="runs/trunk")).begin_task()
+    trunk.step()
+    for lr in (0.1, 1):
+        with GapMonitor(model := network(), eval_sets(2), dirpath=f"runs/{lr}") as monitor:
+            monitor.load_state_dict(trunk.state_dict())
+            monitor.begin_task()
+            learn(model, loader(1), monitor, lr=lr)
+    assert main(["report", "runs", "--top=1"]) == 0
+    assert "2 settings and 2 runs. Left out of every mean: none" in capsys.readouterr().out
+
+
+def test_events_lose_the_steps_that_a_resume_takes_back(capsys):
+    (first := GapMonitor(model := network(), eval_sets(1), dirpath="run")).begin_task()
+    learn(model, loader(0), first)
+    state = first.state_dict()
+    learn(model, loader(0), first)
+    first.output.close()
+    with GapMonitor(model, eval_sets(1), dirpath="run") as second:
+        second.load_state_dict(state)
+        second.step()
+    Path("run/curves.csv").unlink(), Path("run/metrics.json").unlink()
+    assert analyze(capsys, "run")["task_ends"] == [7]
 
 
 @pytest.mark.parametrize("options", [{}, {"every_n_steps": 4, "seen_only": True}, {"ema_decay": 0.5, "resample": True}])
@@ -255,7 +309,7 @@ def test_an_exception_leaves_the_run_unfinished():
 
 
 @pytest.mark.parametrize("every_n_steps", [1, 50])
-def test_only_weights_or_predictions_that_are_not_finite_are_divergence(every_n_steps):
+def test_only_weights_or_predictions_that_are_not_finite_are_divergence(every_n_steps, capsys):
     model = network()
     monitor = GapMonitor(model, eval_sets(), every_n_steps=every_n_steps)
     monitor.begin_task()
@@ -266,12 +320,13 @@ def test_only_weights_or_predictions_that_are_not_finite_are_divergence(every_n_
         monitor.step(loss=float("nan"))
     monitor.begin_task(), monitor.step(), monitor.close()
     assert (metrics(monitor.directory)["status"], curves(monitor.directory).step.max()) == ("diverged", 2)
+    assert analyze(capsys, *monitor.directory.glob("events*"))["status"] == "diverged"
 
 
 @pytest.mark.parametrize(
     ("options", "remedy"),
     [
-        ({"pretrained_tasks": 4}, "there are 3 eval_sets"),
+        ({"pretrained_tasks": 4}, "There are 3 eval_sets"),
         ({"pretrained_tasks": 2, "num_tasks": 2}, "num_tasks"),
         ({"setting": "er"}, "mapping"),
         ({"setting": {"optimizer": {"lr": 1}}}, "'optimizer'"),

@@ -111,6 +111,26 @@ def test_the_new_scheduler_may_differ_and_an_lr_that_the_user_sets_is_kept():
     assert [groups[0][0] for groups in model.used[12:]] == [0.04, 0.04, 0.02, 0.02, 0.01, 0.01]
 
 
+def test_an_lr_that_the_user_has_set_is_where_later_schedules_start():
+    model = KeepsItsOptimizer(SCHEDULES["step"])
+    for index in range(3):
+        if index == 1:
+            model.optimizer.param_groups[0]["lr"] = 0.04
+        trainer(SchedulerResetCallback()).fit(model, loader(index))
+    assert [groups[0][0] for groups in model.used[::6]] == [0.3, 0.04, 0.04]
+
+
+def test_a_scheduler_within_a_scheduler_goes_on_stepping_the_optimizer():
+    class Wrapping(lrs.LRScheduler):
+        def __init__(self, optimizer):
+            self.optimizer, self.inner = optimizer, lrs.StepLR(optimizer, 2, 0.5)
+
+        def step(self):
+            self.inner.step()
+
+    assert fit_epochs(Recording(Wrapping)) == 3 * plain_sequence(SCHEDULES["step"])
+
+
 def test_a_group_added_for_a_new_head_is_reset_too():
     class Growing(Recording):
         def on_train_epoch_start(self):

@@ -1,5 +1,7 @@
 """Which samples are scored, in which batches and by which metrics, and that scoring leaves no trace."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -22,7 +24,7 @@ from torchmetrics.text import Perplexity
 from stabgap_pl import GapMonitor
 from stabgap_pl.errors import InputError
 from tests.models import accuracy, eval_sets, learn, loader, network, same_state, watch
-from tests.runs import analyze, curves, scalars
+from tests.runs import analyze, curves, error_of, scalars
 
 NUMBERED = TensorDataset(torch.arange(10), torch.zeros(10, dtype=torch.long))
 
@@ -74,6 +76,34 @@ def test_a_generator_that_training_shares_is_left_alone():
     assert torch.equal(generator.get_state(), before)
 
 
+def test_generators_of_the_dataset_and_the_collation_are_left_alone():
+    class Noisy(TensorDataset):
+        def __getitem__(self, index):
+            return self.tensors[0][index] + self.rng.normal(), self.tensors[1][index]
+
+    class Masking:
+        def __call__(self, samples):
+            self.generator = self.generator or torch.Generator().manual_seed(1)
+            inputs, targets = torch.utils.data.default_collate(samples)
+            return inputs.float() * (torch.rand(inputs.shape, generator=self.generator) > 0.1), targets
+
+    dataset, collate = Noisy(*eval_sets()[0].tensors), Masking()
+    dataset.rng, collate.generator = np.random.default_rng(0), None
+    watch(network(), [DataLoader(Subset(dataset, range(50)), 10, collate_fn=collate)], [0])
+    assert (dataset.rng.random(), collate.generator) == (np.random.default_rng(0).random(), None)
+
+
+def test_what_predict_fn_sets_on_the_model_is_put_back():
+    def predict(model, batch, task_index):
+        model.head = task_index
+        return model.train()(batch[0]), batch[1]
+
+    model = network(nn.BatchNorm1d(16).eval())
+    model.head = "own"
+    GapMonitor(model, eval_sets(), predict_fn=predict).begin_task()
+    assert (model.head, model.training, model[1].training, model[1].num_batches_tracked) == ("own", True, False, 0)
+
+
 def test_a_model_that_depends_on_its_batch_gets_shuffled_batches():
     model, samples = network(nn.BatchNorm1d(16, track_running_stats=False)), eval_sets()[0]
     by_class = Subset(samples, samples.tensors[1].argsort().tolist())
@@ -88,7 +118,9 @@ def test_a_model_that_depends_on_its_batch_gets_shuffled_batches():
 @pytest.mark.parametrize("metric", ["accuracy", "loss", F1Score("multiclass", num_classes=3, average="macro")])
 def test_ignored_targets_do_not_count(metric, ignored):
     inputs, targets = eval_sets()[0].tensors
-    masked = TensorDataset(inputs, targets.masked_fill(torch.arange(101) < 30, ignored))
+    masked = TensorDataset(
+        inputs, targets.masked_fill(torch.arange(101) < 30, ignored).to(torch.uint8 if ignored > 0 else torch.long)
+    )
     options = {"metric": metric, "batch_size": 20} | ({} if ignored == -100 else {"ignore_index": ignored})
     found, kept = (
         watch(network(), [one], [0], **options) for one in (masked, TensorDataset(inputs[30:], targets[30:]))
@@ -140,6 +172,11 @@ def test_several_metrics_share_one_forward_pass(plain, capsys):
     assert summary["other_metrics"]["loss"].items() <= alone.items()
     assert {"acc/task_1", "f1/task_3", "loss_gap/task_1/height"} <= scalars("run").keys()
     assert analyze(capsys, "run", "--columns", *(f"loss_task_{task}" for task in (1, 2, 3)))["gaps"] == alone["gaps"]
+    for options in (["--scale=raw"], ["--switches=7"]):
+        assert not analyze(capsys, "run", "--columns=loss_task_1", *options)["measure"]["higher_is_better"]
+    assert "--lower-is-better" in error_of(capsys, "analyze", *Path("run").glob("events*"), "--columns=loss/task_1")
+    watch(network(), metric=f1, dirpath="other")
+    assert "different things" in error_of(capsys, "report", "run", "other")
 
 
 def test_coverage_error_is_not_a_share():

@@ -2,11 +2,18 @@
 
 import json
 import shutil
+from pathlib import Path
 
+import numpy as np
+import pandas as pd
 import pytest
+import torch
 
+from stabgap_pl import PerIterationEvalCallback, WeightAverageCallback
 from stabgap_pl.cli.main import main
-from tests.runs import ROOT, curves, fit, metrics
+from stabgap_pl.sweep import worker
+from tests.models import Net, eval_sets, loader, trainer
+from tests.runs import ROOT, analyze, curves, error_of, fit, metrics
 
 
 @pytest.fixture(autouse=True)
@@ -15,8 +22,8 @@ def stored(isolated, tmp_path):
 
 
 def test_a_run_folder(capsys):
-    assert main(["analyze", "run", "--json"]) == 0
-    assert json.loads(capsys.readouterr().out)["gaps"] == metrics("run")["gaps"] != []
+    gaps = [gap | {"stretch": gap["train_task"], "boundary_change": None} for gap in metrics("run")["gaps"]]
+    assert analyze(capsys, "run")["gaps"] == gaps != []
 
 
 @pytest.mark.filterwarnings("ignore:This run goes on in another environment")
@@ -30,3 +37,40 @@ def test_a_checkpoint():
 def test_a_sweep(capsys):
     assert main(["report", "sweep", "--top=1"]) == 0
     assert "2 settings and 2 runs. Left out of every mean: none." in capsys.readouterr().out
+
+
+def test_a_sweep_goes_on_without_training_its_runs_again(monkeypatch):
+    manifest, describe = json.loads(Path("sweep/sweep.json").read_text()), worker.describe
+    monkeypatch.setattr(worker, "describe", lambda names: (manifest["environment"], describe(names)[1]))
+    fixed = {"data.steps_per_task": 4, "eval.num_samples": 50, "model.network.hidden_sizes": [8]}
+    Path("more.yaml").write_text(json.dumps({"set": fixed, "grid": {"model.optimizer.init_args.lr": [0.1, 0.2, 0.3]}}))
+    before = pd.read_csv("sweep/results.csv")
+    assert main(["sweep", "--config=more.yaml", "--out=sweep", "--workers=0"]) == 0
+    assert pd.read_csv("sweep/results.csv")[:2].equals(before)
+    assert sorted(metrics(run)["format_version"] for run in Path("sweep/runs").iterdir()) == [1, 1, 2]
+    assert main(["report", "sweep", "--top=1"]) == 0
+
+
+@pytest.mark.filterwarnings("ignore:This run goes on in another environment")
+def test_the_callbacks_state_in_another_model():
+    def callbacks(folder):
+        evaluate = PerIterationEvalCallback(eval_sets(), dirpath=folder, every_n_steps=4, record_raw=True)
+        return evaluate, WeightAverageCallback(0.8)
+
+    model, alone = Net(), callbacks("alone")
+    for model.current_task, index in zip("abbc", (0, 1, 1, 2), strict=True):
+        trainer(*alone).fit(model, loader(index))
+    model, continued = Net(), callbacks("continued")
+    model.load_state_dict(torch.load("own_model.ckpt", weights_only=True)["state_dict"])
+    for callback in continued:
+        callback.continue_from("own_model.ckpt")
+    for model.current_task, index in zip("bc", (1, 2), strict=True):
+        trainer(*continued).fit(model, loader(index))
+    np.testing.assert_allclose(curves("continued"), curves("alone"), rtol=1e-5)
+    assert metrics("continued")["task_ends"] == [6, 18, 24]
+
+
+@pytest.mark.parametrize(("change", "named"), [({"format_version": 99}, "version 99"), ({"status": "done"}, "status")])
+def test_a_later_version_or_an_edit_is_refused(change, named, capsys):
+    Path("run/metrics.json").write_text(json.dumps(metrics("run") | change))
+    assert named in error_of(capsys, "analyze", "run")

@@ -6,6 +6,7 @@ import pytest
 import torch
 from lightning.pytorch import callbacks
 from torch import nn
+from torch.nn.utils import prune
 from torch.utils.data import DataLoader
 
 from stabgap_pl import MLP, GapMetricsCallback, PerIterationEvalCallback, TaskStreamDataModule, WeightAverageCallback
@@ -112,6 +113,33 @@ def test_lightnings_own_average_is_scored_as_its_validation_would(order):
         one.fit(model, loader(index), DataLoader(eval_sets()[0], 101))
     assert evaluate.curves.scores[1:, 0].tolist() == validated
     assert gaps.summary["gaps"][0]["boundary_change"] == 0
+
+
+def test_pretrained_weights_are_where_the_average_starts():
+    model, average = Net(), WeightAverageCallback(0.8)
+    pretrained = model.network[0].weight.detach().clone()
+    trainer(average, PerIterationEvalCallback(eval_sets(), pretrained_tasks=1), max_steps=1).fit(model, loader(1))
+    expected = 0.8 * pretrained + 0.2 * model.network[0].weight
+    torch.testing.assert_close(average.averaged_state_dict(model)["network.0.weight"], expected)
+
+
+def test_a_renamed_parameter_keeps_its_average():
+    model, average = Net(), WeightAverageCallback(0.8)
+    fit_tasks(model, average, count=1)
+    before = average.averaged_state_dict(model)
+    model.old_head, model.network[2] = model.network[2], nn.Linear(16, 3)
+    prune.identity(model.network[0], "weight")
+    after = average.averaged_state_dict(model)
+    assert torch.equal(after["network.0.weight_orig"], before["network.0.weight"])
+    assert torch.equal(after["old_head.weight"], before["network.2.weight"])
+    assert torch.equal(after["network.2.weight"], model.network[2].weight)
+
+
+def test_a_checkpoint_of_weights_alone_is_not_passed_off_as_averaged():
+    (one := trainer(WeightAverageCallback(0.8))).fit(model := Net(), loader(0))
+    one.save_checkpoint("weights.ckpt", weights_only=True)
+    with pytest.raises(InputError, match="has no average"):
+        one.predict(model, DataLoader(torch.ones(1, 6)), ckpt_path="weights.ckpt")
 
 
 def test_accumulated_batches_are_one_update():

@@ -25,11 +25,18 @@ class WeightAverage:
         self.decay = float(decay)
         self.updates = 0
         self._averages: dict[str, Tensor] = {}
+        self._owners: dict[str, Tensor] = {}
         self._is_behind = False
 
     @property
     def description(self) -> Averaging:
         return {"by": "stabgap", "decay": self.decay}
+
+    def start_from(self, model: nn.Module) -> None:
+        """Count the present weights as the first, for a pretrained model. Otherwise the first update's are."""
+        if not self.updates:
+            self.note_update()
+            self.catch_up(model)
 
     def note_update(self) -> None:
         """The weights have moved. Until `catch_up` they may move further, so what uses the average works on a copy."""
@@ -66,7 +73,7 @@ class WeightAverage:
     def load_state_dict(self, state: AverageState) -> None:
         with torch.inference_mode(False):
             self._averages = {name: average.clone() for name, average in state["averages"].items()}
-        self.updates, self._is_behind = state["updates"], False
+        self.updates, self._is_behind, self._owners = state["updates"], False, {}
 
     def _current(self, model: nn.Module, in_place: bool = False) -> dict[str, Tensor]:
         if not self._is_behind:
@@ -80,19 +87,24 @@ class WeightAverage:
         return averages
 
     def _follow(self, model: nn.Module) -> None:
-        """Take in parameters that were added, widened or moved."""
+        """Take in parameters that were added, renamed, widened or moved."""
         live = _averaged_parameters(model)
+        owners = self._owners
         if _layout(live) == _layout(self._averages):
+            self._owners = live
             return
         if any(parameter.element_size() < 4 for parameter in live.values()):
             raise InputError("An average of 16-bit weights would round its updates away. Use a mixed precision.")
         with torch.inference_mode(False):
             averages = {name: parameter.detach().clone() for name, parameter in live.items()}
-            for name, earlier in self._averages.items():
+            names = {id(parameter): name for name, parameter in live.items()}  # pruning and wrapping rename them
+            moved = {names[id(owner)]: self._averages[name] for name, owner in owners.items() if id(owner) in names}
+            replaced = {name: one for name, one in self._averages.items() if id(owners.get(name)) not in names}
+            for name, earlier in (replaced | moved).items():
                 if name in averages and earlier.ndim == averages[name].ndim:  # a widened head keeps its old rows
                     shared = tuple(slice(min(sizes)) for sizes in zip(earlier.shape, averages[name].shape, strict=True))
                     averages[name][shared] = earlier[shared]
-        self._averages = averages
+        self._averages, self._owners = averages, live
 
 
 def _averaged_parameters(model: nn.Module) -> dict[str, Tensor]:

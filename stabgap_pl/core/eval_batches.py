@@ -110,14 +110,15 @@ class EvalBatches:
 
     def _load(self, host: Host, positions: Positions) -> Any:
         seeds = generator(self._sampling.seed, Purpose.EVAL_TRANSFORMS, self._task_index, int(positions[0]))
-        with random_state.seeded(int(seeds.integers(2**32)), self._device):  # a dataset may augment at random
-            return host.transfer_batch(self._set.fetch(positions), self._device, self._task_index)
+        seed = int(seeds.integers(2**32))
+        with random_state.seeded(seed, self._device):  # a dataset may augment at random
+            return host.transfer_batch(self._set.fetch(positions, seed), self._device, self._task_index)
 
 
 def first_sample(eval_set: EvalSet) -> list[Any]:
     """As plain values, by which to know the set again."""
     with random_state.seeded(0):
-        leaves = _leaves(eval_set.fetch(np.array([0])))
+        leaves = _leaves(eval_set.fetch(np.array([0]), seed=0))
         return [len(eval_set), *(leaf.tolist() for leaf in leaves if isinstance(leaf, Tensor))]
 
 

@@ -1,13 +1,12 @@
 """Turning the Datasets and DataLoaders users give into samples that can be fetched by position."""
 
-from collections.abc import Iterator, Mapping, Sequence, Sized
-from contextlib import contextmanager
+import random
+from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch.utils.data import (
     BatchSampler,
@@ -21,6 +20,7 @@ from torch.utils.data import (
     default_collate,
 )
 
+from stabgap_pl.core import own_generators
 from stabgap_pl.errors import InputError
 from stabgap_pl.limits import MAX_EVAL_SAMPLES, MAX_STREAMED_EVAL_SAMPLES, MAX_TASKS, check_count
 from stabgap_pl.metrics.curves import default_task_names
@@ -69,11 +69,13 @@ class EvalSet:
         if isinstance(source, DataLoader):
             self._adopt(source, batch_size)
         if isinstance(self._dataset, IterableDataset):
-            self._dataset = list(islice(self._dataset, MAX_STREAMED_EVAL_SAMPLES + 1))
+            with own_generators.standing_in(own_generators.slots_within(self._dataset), _global_draw()):
+                self._dataset = list(islice(self._dataset, MAX_STREAMED_EVAL_SAMPLES + 1))
             check_count(f"The length of iterable set {name!r}", len(self._dataset), most=MAX_STREAMED_EVAL_SAMPLES)
         if not isinstance(self._dataset, Dataset | list) and not _is_dataset_like(self._dataset):
             raise InputError(f"Evaluation set {name!r} is a {type(source).__name__}; give a Dataset or a DataLoader.")
         check_count(f"The number of samples in evaluation set {name!r}", len(self), most=MAX_EVAL_SAMPLES)
+        self._generators = own_generators.slots_within(self._dataset, self.collate)
 
     def __len__(self) -> int:
         return len(self._dataset if self._indices is None else self._indices)
@@ -88,11 +90,12 @@ class EvalSet:
         size = self._batch_size
         return [group[start : start + size] for group in groups for start in range(0, len(group), size)]
 
-    def fetch(self, positions: Positions) -> Any:
-        """One collated batch."""
+    def fetch(self, positions: Positions, seed: int) -> Any:
+        """One collated batch. `seed` is for generators that the dataset or the collation holds."""
         indices = (positions if self._indices is None else self._indices[positions]).tolist()
         fetch_many = getattr(self._dataset, "__getitems__", None)
-        return self.collate(fetch_many(indices) if fetch_many else [self._dataset[index] for index in indices])
+        with own_generators.standing_in(self._generators, seed):
+            return self.collate(fetch_many(indices) if fetch_many else [self._dataset[index] for index in indices])
 
     def _adopt(self, loader: DataLoader[Any], batch_size: int | None) -> None:
         batch_sampler = loader.batch_sampler
@@ -119,7 +122,7 @@ class EvalSet:
             sizes.append(len(batch := list(batch)))
             return batch
 
-        with _own_generator_kept(sampler), _own_generator_kept(batch_sampler):
+        with own_generators.standing_in(own_generators.slots_within(batch_sampler), _global_draw()):
             indices = sampler if keeps_all else chain.from_iterable(map(measured, batch_sampler))
             picks = np.fromiter(map(int, islice(indices, MAX_EVAL_SAMPLES + 1)), np.int64)
         self._places = picks.argsort(kind="stable")
@@ -133,25 +136,15 @@ def by_name(given: Any) -> dict[Any, Any]:
     sources = [given] if isinstance(given, Dataset | DataLoader) else given
     if not isinstance(sources, Sequence | Mapping) or isinstance(sources, str):
         raise InputError(f"eval_sets is a {type(sources).__name__}; give a list, or a dict from task name to set.")
-    check_count("The number of eval_sets", len(sources), most=MAX_TASKS)
+    check_count("The number of eval_sets", len(sources), least=0, most=MAX_TASKS)
     if isinstance(sources, Mapping):
         return dict(sources)
     return dict(zip(default_task_names(len(sources)), sources, strict=True))
 
 
-@contextmanager
-def _own_generator_kept(sampler: Any) -> Iterator[None]:
-    """Training may shuffle with the same generator. Its state then depends on when it is asked, so it is seeded."""
-    own = getattr(sampler, "generator", None)
-    if not isinstance(own, torch.Generator):
-        yield
-        return
-    state = own.get_state()
-    try:
-        own.manual_seed(own.initial_seed())
-        yield
-    finally:
-        own.set_state(state)
+def _global_draw() -> int:
+    """Sets are opened under a fixed seed."""
+    return random.getrandbits(32)
 
 
 def _is_dataset_like(source: Any) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from itertools import chain
 from typing import Any
@@ -18,6 +18,7 @@ from stabgap_pl.core.host import Host
 from stabgap_pl.core.model_state import Guard, are_finite, eval_mode
 from stabgap_pl.core.observers import LabelError, Observer, Predicted
 from stabgap_pl.core.options import Options
+from stabgap_pl.core.snapshot import Snapshot
 from stabgap_pl.core.sparse_engine import SparseEngine
 from stabgap_pl.errors import InputError
 from stabgap_pl.seeding import Purpose, generator
@@ -51,6 +52,10 @@ class Evaluator(ABC):
     def take_new_sets(self) -> None:  # noqa: B027
         """Look whether there are more sets by now."""
 
+    def keep_weights(self) -> Snapshot | None:
+        """None if nothing can change the weights between two updates."""
+        return None
+
 
 class ModelEvaluator(Evaluator):
     def __init__(self, eval_sets: EvalSets | None, options: Options, sampling: Sampling, model: nn.Module, host: Host):
@@ -80,7 +85,7 @@ class ModelEvaluator(Evaluator):
             given = self._host.default_eval_sets() if self._given is None else self._given
             sources = by_name(given)
             new = {key: self._open(key, source) for key, source in sources.items() if key not in self.sizes}
-            if new and self._sets and not isinstance(given, dict):
+            if new and self._sets and not isinstance(given, Mapping):
                 self._check_order(sources)
         for key, eval_set in new.items():
             self._seeds.append(
@@ -106,6 +111,9 @@ class ModelEvaluator(Evaluator):
 
     def weights_are_finite(self) -> bool:
         return are_finite(self._model.parameters())
+
+    def keep_weights(self) -> Snapshot:
+        return Snapshot(self._model, (self._options.predict_fn, *self._host.state_holders))
 
     def _open(self, key: Any, source: Any) -> EvalSet:
         return EvalSet(str(key), self._host.as_eval_set(source), self._options.batch_size)

@@ -25,6 +25,9 @@ class Average(Protocol):
 
     def applied(self, model: Any) -> AbstractContextManager[None]: ...
 
+    def start_from(self, model: Any) -> None:
+        """The weights are pretrained, so the average begins with them."""
+
 
 @dataclass(frozen=True)
 class ScalarLog:
@@ -47,6 +50,9 @@ class Host:
         is_writer: Whether this process writes the run's files.
         precision: Kept batches are prepared anew when it changes.
         offers_scores: Whether anything reads what `offer` is given.
+        knows_task_ends: Whether a task can end only on an update that was said to be perhaps its last.
+        device: Where training runs, if the model may be elsewhere at times.
+        state_holders: What predictions depend on, beside the model.
     """
 
     is_writer = True
@@ -55,6 +61,9 @@ class Host:
     changes_batches_in_transfer = False
     changes_batches_on_device = False
     offers_scores = False
+    knows_task_ends = False
+    device: torch.device | None = None
+    state_holders: tuple[Any, ...] = ()
     average: Average | None = None
 
     def default_eval_sets(self) -> Any:

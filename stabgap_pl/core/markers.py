@@ -1,6 +1,7 @@
 """Which task a marker stands for."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from enum import Enum
 from itertools import count
 from typing import Any
@@ -25,13 +26,26 @@ def plain_marker(marker: Any) -> Marker:
     )
 
 
-def task_of(marker: Marker, known: Sequence[tuple[Marker, int]], keys: Sequence[Any], trained: Collection[int]) -> int:
+@dataclass(frozen=True)
+class Markers:
+    """Each marker that a run has seen, with its task; and the marker of the latest task."""
+
+    known: tuple[tuple[Marker, int], ...] = ()
+    current: Marker = None
+
+    def after(self, marker: Marker, task: int) -> "Markers":
+        is_new = marker is not None and (marker, task) not in self.known
+        return Markers((*self.known, (marker, task)) if is_new else self.known, marker)
+
+
+def task_of(marker: Marker, markers: Markers, keys: Sequence[Any], trained: Collection[int]) -> int:
     """A marker seen before is a return to its task. The name of a set means that set, and anything else the next.
 
-    >>> keys = ["a", "b", "c"]
-    >>> task_of("c", [], keys, []), task_of(7, [("c", 3)], keys, [3]), task_of(7, [(7, 1), (8, 2)], keys, [1, 2])
-    (3, 1, 1)
+    >>> keys, seen = ["a", "b", "c"], Markers().after("c", 3).after(7, 1)
+    >>> [task_of(marker, seen, keys, trained=[3, 1]) for marker in (7, "c", "b", 8, None)]
+    [1, 3, 2, 2, 2]
     """
+    known = markers.known
     if (earlier := next((task for one, task in known if one == marker), None)) is not None:
         return earlier
     named = _set_named(marker, keys)

@@ -16,15 +16,15 @@ from stabgap_pl.core.averaging import WeightAverage
 from stabgap_pl.core.eval_sets import EvalSets, Sampling
 from stabgap_pl.core.evaluator import NOT_FINITE, Evaluator, ModelEvaluator, Scores
 from stabgap_pl.core.host import Host
-from stabgap_pl.core.markers import plain_marker, task_of
-from stabgap_pl.core.model_state import Snapshot
+from stabgap_pl.core.markers import Markers, plain_marker, task_of
 from stabgap_pl.core.options import Options
 from stabgap_pl.core.output import Output
 from stabgap_pl.core.record import Record
 from stabgap_pl.core.run import Run
 from stabgap_pl.core.sinks import monitored_scores
+from stabgap_pl.core.snapshot import Snapshot
 from stabgap_pl.errors import InputError
-from stabgap_pl.metrics.curves import Curves
+from stabgap_pl.metrics.curves import Curves, default_task_names
 from stabgap_pl.metrics.summary import THESIS_SMOOTHING
 from stabgap_pl.seeding import given_seed
 from stabgap_pl.storage import formats
@@ -83,18 +83,13 @@ class GapMonitor:
         sampling = Sampling(self.options.num_samples, self.options.resample, seed)
         self._eval_sets = eval_sets
         self._evaluator = evaluator or ModelEvaluator(eval_sets, self.options, sampling, self._model, self._host)
-        if (pretrained := self.options.pretrained_tasks) > len(self._evaluator.sizes):
-            raise InputError(f"pretrained_tasks is {pretrained}, but there are {len(self._evaluator.sizes)} eval_sets.")
         measures = {channel: observer.measure for channel, observer in self.options.observers().items()}
         raw = {RAW: measures[""]} if self.options.record_raw else {}
         self.record = Record({"": measures[""]} | raw | measures, self._set_names())
-        environment = checks.describe_environment(self._evaluator.device, self._host.processes)
-        averaging = self._averaging()
-        self.run = Run(self.record, self.options, sampling, averaging, environment)
-        self.run.run_seed = given_seed() if self.run.run_seed is None else self.run.run_seed
+        environment = checks.describe_environment(self._host.device or self._evaluator.device, self._host.processes)
+        self.run = Run(self.record, self.options, sampling, self._averaging(), environment)
         self.run.measure_with(window, smoothing)
-        self._markers: list[tuple[Marker, int]] = []
-        self._marker: Marker = None
+        self._markers = self._earlier_markers = Markers()
         self._warned: set[str] = set()
         self._is_resumed = True
         # Of the last update, until it has a row: whether a task may end on it, and its weights or its scores.
@@ -129,33 +124,26 @@ class GapMonitor:
         """Whether the weights or predictions are no longer finite. From then on, nothing more is recorded."""
         return self.run.has_diverged
 
-    def begin_task(self, marker: Any = None, *, score_start: bool = True) -> None:
+    def begin_task(self, marker: Any = None) -> None:
         """Call before a task's first update, once the model has been made ready for it.
 
         Args:
             marker: The name of an evaluation set means that set, and a value given before means that task again.
                 None, or any other value, means the next set. Repeating the current task's marker changes nothing.
-            score_start: For adapters: False if training has touched the model since the last update.
         """
-        marker, record = plain_marker(marker), self.record
-        if marker is not None and marker == self._marker:
-            return self.continue_task()
-        if self.diverged:
-            return None
+        marker = plain_marker(marker)
+        if self.diverged or (marker is not None and marker == self._markers.current):
+            self.continue_task()
+            return
         task = self._next_task(marker)
         self._end_stretch()
         if self.diverged:
-            return None
+            return
         self._evaluator.follow(self._model, self._host)
-        self._before_task = self._markers, self._marker
-        if len(record):
-            self._begin_later_task(task, score_start)
-        else:
-            self._begin_first_task(task)
-        self._marker, self.run.is_closed = marker, False
-        if marker is not None and (marker, task) not in self._markers:
-            self._markers = [*self._markers, (marker, task)]
-        return self._write_status()
+        (self._begin_later_task if len(self.record) else self._begin_first_task)(task)
+        self._earlier_markers, self._markers = self._markers, self._markers.after(marker, task)
+        self.run.is_closed = False
+        self._write_status()
 
     def step(
         self, loss: SupportsFloat | None = None, lr: SupportsFloat | None = None, *, may_be_last: bool = True
@@ -172,7 +160,7 @@ class GapMonitor:
         self.score_update()
 
     def end_task(self) -> None:
-        """End the task now. `begin_task` and `close` do so too, so this only gives its metrics earlier."""
+        """End the task now. `begin_task` and `close` do so too, so you need it only to end a task before a change."""
         self._end_stretch()
         self._write_status()
 
@@ -186,8 +174,8 @@ class GapMonitor:
 
     def state_dict(self) -> dict[str, Any]:
         """Plain data, and an average's tensors. It loads with `weights_only=True`."""
-        is_needed = not (self.diverged or self.record.has_row_for_step) and len(self.record)
-        held = self._last_scores() if is_needed and (self._may_be_last or self._is_due()) else None
+        is_needed = self._may_be_last or self._is_due() or not self._host.knows_task_ends
+        held = self._last_scores() if self._lacks_row() and is_needed else None
         state: MonitorState = {
             "run_id": self.run.run_id,
             "diverged": self.diverged,
@@ -196,8 +184,8 @@ class GapMonitor:
             "conditions": self.run.conditions() | {"setting": self.run.setting, "run_seed": self.run.run_seed},
             "set_sizes": list(self._evaluator.sizes.values())[: len(self.record.task_names)],
             "record": self.record.state_dict(),
-            "markers": self._markers,
-            "marker": self._marker,
+            "markers": list(self._markers.known),
+            "marker": self._markers.current,
             "held_scores": {channel: list(own.items()) for channel, own in held.items()} if held else None,
             "directory": str(self.directory) if self.directory else None,
             "loggers": self.output.known_loggers,
@@ -219,26 +207,21 @@ class GapMonitor:
             raise InputError(f"The checkpoint's curves were measured differently: {changes}. Keep its settings.")
         if changes := checks.changes(run.environment, state["environment"]):
             self.warn_once(f"This run goes on in another environment, so its rounding will differ: {changes}.")
-        self.record.load_state_dict(state["record"])
-        run.forget_results()
-        run.run_id, run.environment = state["run_id"], state["environment"]
-        run.has_diverged, run.is_closed = state["diverged"], state["closed"]
-        run.setting = saved.get("setting") if self.options.setting is None else self.options.setting
-        run.run_seed = saved.get("run_seed", run.run_seed) if self.options.run_seed is None else run.run_seed
-        self._markers, self._marker = [(marker, task) for marker, task in state["markers"]], state["marker"]
+        run.restore(state)
+        self._markers = Markers(tuple((marker, task) for marker, task in state["markers"]), state["marker"])
         if self.average is not None:
             self.average.load_state_dict(state["average"])
-        self.output.close()
-        self.output = Output(self.options.dirpath)
-        self.output.directory = Path(state["directory"]) if state["directory"] else None
-        self.output.known_loggers = list(state["loggers"])
+        self.output.restore(state["directory"], state["loggers"])
         self._left = {channel: dict(own) for channel, own in (state["held_scores"] or {}).items()} or None
         self._may_be_last, self._is_resumed = self._left is not None, True
 
     # The rest of the public methods are for adapters.
 
-    def follow(self, model: nn.Module, host: Host | None = None, *, is_resumed: bool = False) -> None:
+    def follow(
+        self, model: nn.Module, host: Host | None = None, *, is_resumed: bool = False, is_copy: bool = False
+    ) -> None:
         """Go on with a model that has taken the last one's place, or under another host."""
+        self._parameters = [] if is_copy else self._parameters
         self._take(model, host or self._host)
         averaging = self._averaging()
         if averaging != self.run.averaging:
@@ -263,8 +246,8 @@ class GapMonitor:
     def rename_task(self, marker: Any) -> None:
         """The task that has just begun, and has had no update, turns out to have this marker."""
         self.record.withdraw_stretch()
-        self._markers, self._marker = self._before_task
-        self.begin_task(marker, score_start=False)
+        self._markers = self._earlier_markers
+        self.begin_task(marker)
 
     def count_update(self, loss: SupportsFloat | None, lr: SupportsFloat | None, may_be_last: bool) -> None:
         """The first half of `step`, for when the weights may still change."""
@@ -276,6 +259,7 @@ class GapMonitor:
         self._open_output()
         record.lr, record.loss = (math.nan if value is None else _as_float(value) for value in (lr, loss))
         record.step, self._left, self._may_be_last = record.step + 1, None, may_be_last
+        self.run.is_interrupted = False
         self._loss_is_suspect = loss is not None and not math.isfinite(record.loss)
         if self.average is not None:
             self.average.note_update()
@@ -296,13 +280,15 @@ class GapMonitor:
 
     def keep_weights(self) -> None:
         """The task may end on the last update after all."""
-        if self._left is None and len(self.record) and not self.record.has_row_for_step:
-            self._left, self._may_be_last = Snapshot(self._model), True
+        if self._left is None and self._lacks_row():
+            self._left, self._may_be_last = self._evaluator.keep_weights(), True
 
-    def offer_scores_now(self) -> None:
-        """Between the halves of a step, show the host the scores of the weights as they are."""
-        if not self.diverged and self._is_due():
-            self._host.offer(monitored_scores(self.record, self._host.agreed(self._last_scores())))
+    def offer_scores_now(self, *, is_final: bool) -> None:
+        """Show the host the last update's scores although it has no row. Between a step's halves they are not final."""
+        if self._lacks_row():
+            scores = self._last_scores()
+            self._left = scores if is_final else None
+            self._host.offer(monitored_scores(self.record, self._host.agreed(scores)))
 
     def pause(self) -> None:
         """Training has come to a regular end, although more may follow."""
@@ -312,7 +298,7 @@ class GapMonitor:
 
     def warn_if_one_task(self, remedy: str) -> None:
         """A run that has ended in its first task may have had several that nothing told apart."""
-        run, marker = self.run, self._marker
+        run, marker = self.run, self._markers.current
         if (
             run.is_closed
             and run.status == "running"
@@ -350,8 +336,19 @@ class GapMonitor:
                 f"num_tasks is {len(trained)}, and another task is beginning. For another run, make a new object or "
                 "call reset(); if this one has more tasks, raise num_tasks."
             )
-        if task_of(marker, self._markers, list(self._evaluator.sizes), trained) > len(self._evaluator.sizes):
+        if self.run.is_interrupted and self.record.task_is_open:
+            raise InputError(
+                f"Training was interrupted in task {self.record.task}, which would now count as complete. Resume it "
+                "from its checkpoint, call reset() to start again, or accept it as it is with .monitor.end_task()."
+            )
+        keys = list(self._evaluator.sizes)
+        may_name_a_new_set = marker is not None and tuple(keys) != default_task_names(len(keys))
+        if may_name_a_new_set or task_of(marker, self._markers, keys, trained) > len(keys):
             self._evaluator.take_new_sets()
+        if (count := len(self._evaluator.sizes)) < max(1, self.options.pretrained_tasks):
+            raise InputError(
+                f"There are {count} eval_sets, but one at least is needed, and one for each pretrained task."
+            )
         task = task_of(marker, self._markers, list(self._evaluator.sizes), trained)
         remedy = "If it belongs to this run, pass num_tasks=. For another run, make a new object or call reset()."
         if self.options.num_tasks is None and task > len(self._evaluator.sizes):
@@ -364,6 +361,8 @@ class GapMonitor:
         """Nothing is recorded or written until the first evaluation has worked."""
         record, names = self.record, self._set_names()
         pretrained = range(1, self.options.pretrained_tasks + 1)
+        if pretrained and self._host.average is not None:
+            self._host.average.start_from(self._model)
         scores = self._host.agreed(self._evaluate(self._due_tasks([*pretrained, task]), [*pretrained, task]))
         if failed := [one for one in (*pretrained, task) if scores[""].get(one) == NOT_FINITE]:
             raise InputError(f"The predictions for {names[failed[0] - 1]!r} are not finite before any training.")
@@ -381,12 +380,12 @@ class GapMonitor:
         self._is_resumed = True
         self._open_output()
 
-    def _begin_later_task(self, task: int, score_start: bool) -> None:
+    def _begin_later_task(self, task: int) -> None:
         """Score the weights that it starts from. Tasks that the last row skipped may only now have their heads."""
         record, known = self.record, self.record.scores()
         arrived = [*record.seen, task]
         skipped = [one for one in self._due_tasks(arrived) if one > len(known) or math.isnan(known[one - 1])]
-        started = record.seen if score_start else []
+        started = record.seen
         scores = self._host.agreed(self._evaluate(sorted({*started, *skipped}), arrived))
         self._open_output()
         record.follow(self._set_names())
@@ -405,14 +404,27 @@ class GapMonitor:
         self._open_output()
         if not record.has_row_for_step:
             self._add_row(self._last_scores())
-        elif record.step == record.task_start:  # it may have learned without an optimizer
-            record.put_start_scores(self._host.agreed(self._evaluate(record.seen, record.seen)))
+        elif record.step == record.task_start:
+            self._score_task_without_updates()
+        self.run.is_interrupted = False
         if not (self.diverged or self._evaluator.weights_are_finite()):
             self._diverge()
         if not self.diverged:
             record.task_ends.append(record.step)
             for sink in self.output.sinks:
                 sink.stretches_ended(range(len(record.task_ends), len(record.task_ends) + 1))
+
+    def _score_task_without_updates(self) -> None:
+        """It may have learned all the same, as by collecting class means."""
+        record, at_switch = self.record, self.record.scores()
+        scores = self._host.agreed(self._evaluate(record.seen, record.seen))
+        record.put_start_scores(scores)
+        if any(abs(score - at_switch[task - 1]) > 0 for task, score in scores[""].items()):
+            found = f"Task {record.task} changed the model's scores, but no update was seen, so it has no gaps."
+            self.warn_once(f"{found} Updates that no torch optimizer makes need GapMonitor.step().", "no update")
+
+    def _lacks_row(self) -> bool:
+        return len(self.record) > 0 and not (self.record.has_row_for_step or self.diverged)
 
     def _is_due(self) -> bool:
         record, options = self.record, self.options
@@ -434,8 +446,8 @@ class GapMonitor:
         tasks = [task for task in self._due_tasks(seen) if task <= len(self.record.task_names)]
         if self._left is None:
             return self._evaluate(tasks, seen)
-        with self._left.applied() as model_then:
-            self._evaluator.follow(model_then, self._host)
+        self._evaluator.follow(self._left.model, self._host)
+        with self._left.applied():
             self._left = self._evaluate(tasks, seen)
         self._evaluator.follow(self._model, self._host)
         return self._left

@@ -79,7 +79,7 @@ class Accuracy(Observer):
         correct = counted = 0
         for classes, pairs in self._by_classes.items():
             answers, targets = (torch.cat(part).cpu() for part in zip(*pairs, strict=True))
-            targets = targets if classes is None else targets.long()
+            targets = targets if classes is None and targets.is_floating_point() else targets.long()
             lowest, highest = map(float, targets.aminmax())
             if classes is not None and (lowest < 0 or highest >= classes):
                 self._check_labels(targets, classes)
@@ -139,9 +139,9 @@ class TorchMetric(Observer):
         classifies = hasattr(self._metric, "ignore_index")
         if classifies and _are_logits(predictions, targets):
             self._check_labels(targets.long(), predictions.shape[1])
-        is_integer = isinstance(targets, Tensor) and targets.dtype.is_signed and not targets.is_floating_point()
+        is_integer = isinstance(targets, Tensor) and not targets.is_floating_point()
         if (classifies or _are_logits(predictions, targets)) and is_integer:
-            ignored = targets == self._ignore_index
+            ignored = targets.long() == self._ignore_index
             if targets.ndim == 1 and isinstance(predictions, Tensor):
                 predictions, targets = predictions[~ignored], targets[~ignored]
                 if not len(targets):
@@ -149,6 +149,8 @@ class TorchMetric(Observer):
             elif ignored.any():  # single tokens, pixels or labels, which only the metric can leave out
                 self._metric.ignore_index = self._ignore_index
         self._batches += 1
+        if type(self._metric).__name__ == "Perplexity" and _are_logits(predictions, targets):  # it wants sequences
+            predictions, targets = predictions[None], targets[None]
         if not self._has_nan:
             self._metric.update(predictions, targets)
 

@@ -39,8 +39,8 @@ class Options:
         pretrained_tasks: This many of the first sets were learned before step 0, which is their first reference.
         num_tasks: How many tasks there will be, pretrained ones and returns included. The run is finished only
             then, and one more is refused.
-        setting: A flat mapping that says what this run is. Runs with equal settings are seeds of one experiment.
-        run_seed: The run's seed, which pairs it with other settings' runs. Default: the global seed, else none.
+        setting: A flat mapping that says what this run is, for metrics.json.
+        run_seed: The run's seed, for metrics.json. Default: the global seed, else none.
         dirpath: Folder for curves.csv and metrics.json.
         allow_new_module: Go on with a model that shares no parameter with the last one, such as a copy.
     """

@@ -57,17 +57,26 @@ class Output:
             self._board.close()
         self.sinks, self._board, self.is_open = [], None, False
 
+    def restore(self, directory: str | None, loggers: list[str]) -> None:
+        """Take up where a saved run wrote."""
+        self.close()
+        self.directory, self.known_loggers, self._folder = Path(directory) if directory else None, list(loggers), None
+
     def _find_folder(self, run: Run, default: str | None) -> Path:
         wanted, earlier = self._dirpath, self.directory
         if isinstance(wanted, Claim):
             return wanted.path
         # With a dirpath, `earlier` matters only if it is a subfolder that this run was moved to.
-        if earlier is not None and wanted in (None, earlier.parent) and _continues_in(earlier, run):
+        if (
+            earlier is not None
+            and wanted in (None, earlier.parent)
+            and _continues_in(earlier, run, is_named=wanted is not None)
+        ):
             return earlier
         folder = wanted or (_absolute(default) if default else None)
         if folder is None:
             return claim_numbered(Path(LOGS_FOLDER).absolute(), "version", first=0).path
-        if _continues_in(folder, run) or claim_first_free([folder]):
+        if _continues_in(folder, run, is_named=wanted is not None) or claim_first_free([folder]):
             return folder
         if wanted is not None and earlier is None and not self.may_move:
             raise InputError(
@@ -100,14 +109,19 @@ def _absolute(folder: str | os.PathLike[str]) -> Path:
     return local_path(os.fspath(folder), "dirpath")
 
 
-def _continues_in(folder: Path, run: Run) -> bool:
-    """Whether the folder holds this run, and not a final result that going on from here would erase."""
+def _continues_in(folder: Path, run: Run, is_named: bool) -> bool:
+    """Whether the folder holds this run, and nothing that going on from here would erase but a crashed attempt.
+
+    Several runs may branch from one checkpoint. So unless the user names the folder, a later task there is another's.
+    """
     try:
         found = read_metrics(folder)
     except InputError:
         return False
-    if found is None or found["run_id"] != run.run_id:
+    if found is None or found["run_id"] != run.run_id or found["status"] == "diverged":
         return False
-    if found["status"] == "finished":
-        return bool(found["task_ends"][-1] <= run.record.step)
-    return bool(found["status"] == "running")
+    begun, ends = len(found["task_order"]), found["task_ends"]
+    has_later_task = begun > len(run.record.task_order)
+    if begun == len(ends):  # its training came to a regular end
+        return not has_later_task and ends[-1] <= run.record.step
+    return found.get("setting") in (None, run.setting) and (is_named or not has_later_task)

@@ -9,15 +9,17 @@ from stabgap_pl.core.options import Options
 from stabgap_pl.core.record import Record
 from stabgap_pl.metrics.curves import MissingRowError
 from stabgap_pl.metrics.summary import Summarizer
+from stabgap_pl.seeding import given_seed
 from stabgap_pl.storage.files import RAW
 from stabgap_pl.storage.runs import describe_measure, describe_run
-from stabgap_pl.storage.schemas import Averaging, Environment, Status
+from stabgap_pl.storage.schemas import Averaging, Environment, MonitorState, Status
 
 
 class Run:
     """
     Attributes:
         is_closed: Whether training came to a regular end, and has not been taken up again.
+        is_interrupted: Whether an exception cut the open task short, and it has not gone on since.
     """
 
     def __init__(
@@ -31,8 +33,8 @@ class Run:
         self.record, self.sampling, self.averaging, self.environment = record, sampling, averaging, environment
         self._options = options
         self.run_id = uuid.uuid4().hex
-        self.setting, self.run_seed = options.setting, options.run_seed
-        self.has_diverged = self.is_closed = False
+        self.setting, self.run_seed = options.setting, given_seed() if options.run_seed is None else options.run_seed
+        self.has_diverged = self.is_closed = self.is_interrupted = False
         self._summarizers: dict[str, Summarizer] = {}
 
     @property
@@ -59,7 +61,14 @@ class Run:
             channels = (channel for channel in self.record.measures if channel != RAW)
             self._summarizers = {channel: Summarizer(window, smoothing) for channel in channels}
 
-    def forget_results(self) -> None:
+    def restore(self, state: MonitorState) -> None:
+        """Become a saved run. Its setting and seed stay, unless others were given."""
+        saved, given = state["conditions"], self._options
+        self.record.load_state_dict(state["record"])
+        self.run_id, self.environment = state["run_id"], state["environment"]
+        self.has_diverged, self.is_closed = state["diverged"], state["closed"]
+        self.setting = saved.get("setting") if given.setting is None else given.setting
+        self.run_seed = saved.get("run_seed", self.run_seed) if given.run_seed is None else given.run_seed
         self._summarizers = {name: Summarizer(one.window, one.smoothing) for name, one in self._summarizers.items()}
 
     def summary(self) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Returning LR schedulers, and optimizers, to their initial state."""
 
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -16,7 +16,7 @@ class _InitialState:
     """A scheduler's state and its optimizer's settings: restoring either alone leaves the LR wrong."""
 
     def __init__(self, scheduler: LRScheduler) -> None:
-        self._state = deepcopy(scheduler.state_dict())
+        self._state = _copied_state(scheduler.state_dict(), scheduler)
         self._groups: list[dict[str, Any]] = []
         self.note_new_groups(scheduler)
         self.inherited_lr = False
@@ -40,7 +40,7 @@ class _InitialState:
 
     def restore(self, scheduler: LRScheduler) -> None:
         # Copies, because some schedulers keep or pop from what they load.
-        scheduler.load_state_dict(deepcopy(self._state))
+        scheduler.load_state_dict(_copied_state(self._state, scheduler))
         for group, initial in zip(scheduler.optimizer.param_groups, deepcopy(self._groups), strict=False):
             if isinstance(group["lr"], Tensor):  # a captured CUDA graph reads this very tensor
                 initial["lr"] = group["lr"].fill_(float(initial["lr"]))
@@ -53,6 +53,7 @@ class _History:
 
     first: list[float]
     last: list[float]
+    chosen: dict[int, float] = field(default_factory=dict)  # by group, where the user has set another since
 
 
 # Kept with the scheduler or optimizer, which may outlive whatever resets it.
@@ -99,9 +100,12 @@ def _undo_inheritance(scheduler: LRScheduler, history: _History, initial: _Initi
     now = _lrs(scheduler)
     groups = scheduler.optimizer.param_groups
     first = [float(group.get("initial_lr", lr)) for group, lr in zip(groups, history.first, strict=False)]
-    inherited, fresh = _opening_lrs(scheduler, history.last), _opening_lrs(scheduler, first)
+    first = [history.chosen.get(group, lr) for group, lr in enumerate(first)]
+    inherited, fresh, factors = (_opening_lrs(scheduler, lrs) for lrs in (history.last, first, [1.0] * len(now)))
     for group in range(min(len(now), len(history.last))):
-        if now[group] == inherited[group] != fresh[group]:  # any other LR is one that the user has set
+        if now[group] != inherited[group] and factors[group]:  # the user has set it
+            history.chosen[group] = now[group] / factors[group]
+        elif now[group] == inherited[group] != fresh[group]:
             initial.start_from(group, fresh[group])
 
 
@@ -121,6 +125,11 @@ def _opening_lrs(scheduler: LRScheduler, lrs: list[float]) -> list[float]:
     finally:
         for group, lr in zip(groups, present, strict=True):
             group["lr"] = lr
+
+
+def _copied_state(state: dict[str, Any], scheduler: LRScheduler) -> dict[str, Any]:
+    """A scheduler within the state must go on stepping the real optimizer."""
+    return deepcopy(state, {id(scheduler.optimizer): scheduler.optimizer})
 
 
 def _lrs(scheduler: LRScheduler) -> list[float]:

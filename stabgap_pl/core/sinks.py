@@ -13,7 +13,7 @@ from stabgap_pl.core.record import Record
 from stabgap_pl.core.run import Run
 from stabgap_pl.metrics.gaps import GapMeasures, recovery_by_name
 from stabgap_pl.metrics.registry import RUN_METRICS
-from stabgap_pl.storage.files import OWN_TAG_PREFIX, RAW
+from stabgap_pl.storage.files import DIVERGED_TAG, OWN_TAG_PREFIX, RAW
 from stabgap_pl.storage.runs import CurvesWriter, write_metrics
 
 
@@ -80,6 +80,10 @@ class LoggerSink(Sink):
 
     def row_extended(self, tasks: Collection[int]) -> None:
         self._log_scores(-1, tasks, {})
+
+    def status_changed(self) -> None:
+        for logger in self._loggers if self._run.has_diverged else ():
+            logger.write({DIVERGED_TAG: 1}, self._record.step)
 
     def stretches_ended(self, stretches: range) -> None:
         for stretch in stretches:

@@ -65,7 +65,7 @@ class Experiment(LightningCLI):
         A `headless` run has no logger, checkpoint or progress bar, and ignores the cluster it may be on.
         """
         find_user_modules()
-        for name in ("lightning.pytorch", "lightning.fabric"):  # device lists and advertisements
+        for name in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning"):  # device lists and advertisements
             logging.getLogger(name).setLevel(logging.WARNING)
         self.command, self._headless = command, headless
         self._given_keys, self.saved_run = _look_ahead(args, base or {})

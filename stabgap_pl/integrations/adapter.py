@@ -17,7 +17,7 @@ _MONITORS_OWN = ("window", "smoothing", "ema_decay")
 
 
 class Adapter:
-    def __init__(self, eval_sets: EvalSets, options: dict[str, Any]) -> None:
+    def __init__(self, eval_sets: EvalSets | None, options: dict[str, Any]) -> None:
         super().__init__()
         Options(**{name: value for name, value in options.items() if name not in _MONITORS_OWN})  # refuses early
         self._eval_sets, self._options = eval_sets, options
@@ -48,7 +48,9 @@ class Adapter:
         """Start another task sequence. The files of this one stay."""
         self._monitor, self._may_move = None, True
 
-    def attach(self, model: nn.Module, host: Host, saved: Mapping[str, Any] | None = None) -> None:
+    def attach(
+        self, model: nn.Module, host: Host, saved: Mapping[str, Any] | None = None, is_copy: bool = False
+    ) -> None:
         """Training starts, perhaps from a `saved` monitor."""
         monitor = self._monitor
         if monitor is None or saved is not None or not len(monitor.record):
@@ -56,15 +58,13 @@ class Adapter:
             if saved is not None:
                 monitor.load_state_dict(saved)
             monitor.output.may_move = self._may_move
-        monitor.follow(model, host)
+        monitor.follow(model, host, is_copy=is_copy)
         self._monitor = monitor
 
-    def check_not_interrupted(self) -> None:
-        if self.monitor.record.task_is_open and not self.monitor.diverged:
-            raise InputError(
-                f"Training was interrupted in task {self.monitor.record.task}, which a new call would count as "
-                "complete. Resume it from its checkpoint, or call reset() to start again."
-            )
+    def note_new_training(self) -> None:
+        """Training that came to a regular end has left no task open."""
+        if self._monitor is not None:
+            self._monitor.run.is_interrupted = self._monitor.record.task_is_open
 
     def detach(self) -> None:
         """Training has come to a regular end."""

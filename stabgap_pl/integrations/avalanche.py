@@ -32,31 +32,32 @@ class GapPlugin(Adapter, SupervisedPlugin):  # type: ignore[misc]
     """
 
     def __init__(self, eval_sets: Any, **options: Any) -> None:
-        if _is_experience(eval_sets):
-            eval_sets = [eval_sets]
-        is_stream = not isinstance(eval_sets, Mapping | DataLoader) and all(map(_is_experience, eval_sets))
-        sets = {_name_of(experience): experience for experience in eval_sets} if is_stream else eval_sets
-        super().__init__(sets, {"seen_only": True} | options)
+        super().__init__(None, {"seen_only": True} | options)
+        self._given = eval_sets
         self._model: nn.Module | None = None
-        self._lr: float | None = None
+        self._clock: object = None  # which tells the strategy from others, and can be pickled
+        self._loss: Any = None
 
     def before_training(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
         # Last, so that an update is scored as the other plugins leave it.
         strategy.plugins = [*(plugin for plugin in strategy.plugins if plugin is not self), self]
+        self.note_new_training()
 
     def before_training_exp(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
         if self._monitor is None or not self._monitor.output.is_open or strategy.model is not self._model:
-            self._model = strategy.model
-            self.attach(strategy.model, _StrategyHost(strategy.eval_mb_size))
+            is_copy = strategy.clock is self._clock  # a strategy may replace its own model, as GDumb does
+            self.attach(strategy.model, _StrategyHost(self._given, strategy.eval_mb_size), is_copy=is_copy)
+            self._model, self._clock = strategy.model, strategy.clock
         self.monitor.begin_task(_name_of(strategy.experience))
 
-    def before_update(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
-        self._lr = float(strategy.optimizer.param_groups[0]["lr"])
+    def before_training_iteration(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+        self._lr, self._loss = float(strategy.optimizer.param_groups[0]["lr"]), None
+
+    def after_update(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+        self._loss = strategy.loss.detach()  # now, since a periodic evaluation overwrites it
 
     def after_training_iteration(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
-        lr, self._lr = self._lr, None
-        if lr is not None:
-            self.monitor.step(strategy.loss, lr)
+        self.monitor.step(self._loss, self._lr)
         if self.monitor.diverged:
             strategy.stop_training()
 
@@ -66,8 +67,13 @@ class GapPlugin(Adapter, SupervisedPlugin):  # type: ignore[misc]
 
 
 class _StrategyHost(Host):
-    def __init__(self, batch_size: int) -> None:
-        self._batch_size = batch_size
+    def __init__(self, eval_sets: Any, batch_size: int) -> None:
+        self._given, self._batch_size = eval_sets, batch_size
+
+    def default_eval_sets(self) -> Any:
+        given = [self._given] if _is_experience(self._given) else self._given
+        is_stream = not isinstance(given, Mapping | DataLoader) and all(map(_is_experience, given))
+        return {_name_of(experience): experience for experience in given} if is_stream else given
 
     def as_eval_set(self, source: Any) -> Any:
         dataset = source.dataset if _is_experience(source) else source

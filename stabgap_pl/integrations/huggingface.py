@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.data import DataLoader
-from transformers import TrainerCallback
+from transformers import PreTrainedModel, TrainerCallback
 from transformers.trainer_callback import CallbackHandler
 
 from stabgap_pl.core.eval_sets import EvalSets
@@ -62,10 +62,9 @@ class GapCallback(Adapter, TrainerCallback):  # type: ignore[misc]
         self._model, self._is_new_task = given["model"], state.global_step == 0
         saved = self._earlier if self._is_new_task else _saved_monitor(state.stateful_callbacks)
         host = _TrainerHost(args, self._model, given["train_dataloader"].collate_fn, state.is_world_process_zero)
+        self.note_new_training()
         self.attach(self._model, host, saved)
         self._earlier = None
-        if saved is None and self._marker(state) is None:
-            self.check_not_interrupted()
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         self._follow_task(state)
@@ -80,8 +79,8 @@ class GapCallback(Adapter, TrainerCallback):  # type: ignore[misc]
         control.should_training_stop |= self.monitor.diverged
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
-        if control.should_training_stop:
-            self.monitor.end_task()
+        if control.should_training_stop and self._monitor is not None and self._monitor.output.is_open:
+            self._monitor.end_task()
 
     on_evaluate = on_epoch_end  # which is where early stopping decides
 
@@ -124,6 +123,15 @@ def _move_to_the_end(callback: GapCallback) -> None:
         handler.callbacks = [*(other for other in handler.callbacks if other is not callback), callback]
 
 
+def _predicts_next(model: nn.Module) -> bool:
+    """Whether the outermost language model in it has, at each place, the logits of the next token."""
+    for part in model.modules():
+        is_named_so = any(cls.__name__.endswith(("ForCausalLM", "LMHeadModel")) for cls in type(part).__mro__)
+        if is_named_so or (isinstance(part, PreTrainedModel) and part.can_generate()):
+            return not getattr(getattr(part, "config", None), "is_encoder_decoder", False)
+    return False
+
+
 class _TrainerHost(Host):
     """Batches as the Trainer's evaluation makes them. Its mixed precision is part of the model's forward already."""
 
@@ -132,10 +140,7 @@ class _TrainerHost(Host):
         self.is_writer, self.processes = is_writer, args.world_size
         base: Any = getattr(model, "get_base_model", lambda: model)()  # PEFT's wrapper takes any argument
         self._columns = {*signature(base.forward).parameters, "label", "label_ids", *(args.label_names or ())}
-        causal_heads = ("ForCausalLM", "LMHeadModel")
-        is_decoder = not getattr(getattr(base, "config", None), "is_encoder_decoder", False)
-        generates = is_decoder and getattr(base, "can_generate", bool)()
-        self._predicts_next = generates or any(cls.__name__.endswith(causal_heads) for cls in type(base).__mro__)
+        self._predicts_next = _predicts_next(model)
 
     def as_eval_set(self, source: Any) -> Any:
         if isinstance(source, DataLoader):
@@ -151,6 +156,8 @@ class _TrainerHost(Host):
             if self._predicts_next:
                 labels = functional.pad(labels[:, 1:], (0, 1), value=_IGNORED)
             logits, labels = logits.flatten(0, 1), labels.flatten()
+        elif isinstance(logits, Tensor) and labels.is_floating_point() and logits.shape == (*labels.shape, 1):
+            logits = logits.squeeze(-1)  # a regression
         return logits, labels, loss
 
     def agreed(self, value: Any) -> Any:

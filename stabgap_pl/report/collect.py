@@ -63,7 +63,7 @@ def _by_config(runs: list[Run]) -> list[Group]:
     runs = sorted(runs, key=lambda run: (run.status != "running", len(run.metrics["task_ends"])))
     groups = []
     by_config: defaultdict[str, dict[int | None, Run]] = defaultdict(dict)
-    for run in {run.metrics["run_id"]: run for run in runs}.values():
+    for run in _without_earlier_parts(runs):
         config = result_settings(config_of(run))
         if not config:
             groups.append(Group(_UNSWEPT_SOURCE, {"run": f"{run.folder.parent.name}/{run.folder.name}"}, "runs", [run]))
@@ -76,6 +76,21 @@ def _by_config(runs: list[Run]) -> list[Group]:
     for config, seeds in zip(configs, by_config.values(), strict=True):
         groups.append(Group(_UNSWEPT_SOURCE, _distinguishing_values(config, configs), "runs", list(seeds.values())))
     return groups
+
+
+def _without_earlier_parts(runs: list[Run]) -> list[Run]:
+    """Of runs sorted by progress. Those that branch from one checkpoint share its id, but differ in how they go on."""
+
+    def is_part_of(run: Run, later: Run) -> bool:
+        own, other = (one.metrics.get("final_accuracy", []) for one in (run, later))
+        is_over = run.status != "running" and run.metrics["task_ends"] != later.metrics["task_ends"]
+        return run.metrics.get("setting") == later.metrics.get("setting") and own == other[: len(own)] and not is_over
+
+    kept: defaultdict[str, list[Run]] = defaultdict(list)
+    for run in runs:
+        same_id = kept[run.metrics["run_id"]]
+        same_id[:] = [*(earlier for earlier in same_id if not is_part_of(earlier, run)), run]
+    return [run for same_id in kept.values() for run in same_id]
 
 
 def _distinguishing_values(config: dict[str, Any], configs: list[dict[str, Any]]) -> dict[str, Any]:

@@ -106,7 +106,7 @@ def _stage_suffix(group: Group) -> str:
 
 def _common_measure(runs: list[Run]) -> Measure:
     measures = {Measure(**run.metrics["measure"]) for run in runs}
-    if len({(measure.higher_is_better, measure.percent) for measure in measures}) > 1:
+    if len(measures) > 1:
         names = " and ".join(sorted(measure.name for measure in measures))
         raise InputError(f"These runs measure different things ({names}). Report them apart.")
-    return min(measures, key=lambda measure: measure.name, default=Measure())
+    return next(iter(measures), Measure())

@@ -15,6 +15,7 @@ LOGS_FOLDER = "lightning_logs"
 LEADING_COLUMNS = ("step", "train_task", "lr", "loss")
 RAW = "raw"  # the channel of the weights being trained, where their average is scored
 OWN_TAG_PREFIX = "stabgap/"  # of the LR, loss and task in a logger
+DIVERGED_TAG = f"{OWN_TAG_PREFIX}diverged"
 
 
 def column_name(channel: str, task: int) -> str:

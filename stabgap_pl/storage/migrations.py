@@ -18,7 +18,7 @@ def boundaries_1_to_2(state: dict[str, Any]) -> dict[str, Any]:
     """Version 1 had only the readings."""
     readings = state["marker"] or []
     marker = next((reading for reading in readings if reading is not None), None)
-    return {"started": state["started"], "readings": readings, "marker": marker}
+    return {"started": state["started"], "readings": readings, "after_batch": readings, "marker": marker}
 
 
 def monitor_1_to_2(state: dict[str, Any]) -> dict[str, Any]:

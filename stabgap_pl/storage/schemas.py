@@ -128,10 +128,14 @@ class AverageState(TypedDict):
 
 
 class BoundaryState(TypedDict):
-    """Where a Lightning callback stands in the sequence of tasks. `readings` has each marker source's value."""
+    """Where a Lightning callback stands in the sequence of tasks.
+
+    `readings` has the value of each source of a marker when the last batch began, and `after_batch` when it ended.
+    """
 
     started: bool
     readings: list[Marker]
+    after_batch: list[Marker]
     marker: Marker
 
 

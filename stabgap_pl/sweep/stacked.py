@@ -175,7 +175,7 @@ def train(experiment: Experiment, members: list[Member]) -> None:
                     member.restart_schedule()
         losses = stack.update(partial(batch, step), [member.lr for member in members])
         for member, monitor, loss in zip(members, monitors, losses, strict=True):
-            monitor.step(loss, member.lr, may_be_last=False)  # nothing changes the weights between tasks
+            monitor.step(loss, member.lr)
             member.step_schedule(loss)
     for monitor in monitors:
         monitor.close()

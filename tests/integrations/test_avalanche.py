@@ -10,11 +10,12 @@ from avalanche.benchmarks.scenarios.online import split_online_stream
 from avalanche.core import SupervisedPlugin
 from avalanche.evaluation.metrics import accuracy_metrics
 from avalanche.models import IncrementalClassifier, MTSimpleMLP, SimpleMLP
-from avalanche.training import Naive
+from avalanche.training import MER, GDumb, Naive
 from avalanche.training.plugins import EvaluationPlugin, ReplayPlugin
 from torch import nn
 from torch.utils.data import TensorDataset
 
+from stabgap_pl.errors import InputError
 from stabgap_pl.integrations.avalanche import GapPlugin
 from tests.runs import curves, metrics
 
@@ -106,13 +107,34 @@ def test_a_later_plugins_edit_of_the_weights_is_scored():
     assert gaps.summary["final_accuracy"] == [pytest.approx(own_accuracies(trained, [tasks.test_stream[0]]))]
 
 
+@pytest.mark.parametrize("kind", [MER, GDumb])
+def test_strategies_that_update_in_their_own_way(kind):
+    tasks, model = benchmark(), MODELS["fixed"]()
+    gaps, optimizer = GapPlugin(tasks.test_stream), torch.optim.SGD(model.parameters(), lr=0.2)
+    common = {"criterion": nn.CrossEntropyLoss(), "train_mb_size": 8, "evaluator": EvaluationPlugin(loggers=[])}
+    trained = kind(model=model, optimizer=optimizer, plugins=[gaps], **common)
+    trained.train(tasks.train_stream)
+    assert gaps.summary["task_ends"][-1] == trained.clock.train_iterations
+    assert gaps.summary["final_accuracy"][-1] == pytest.approx(own_accuracies(trained, list(tasks.test_stream)))
+
+
+class Crash(SupervisedPlugin):
+    def before_update(self, strategy, **_):
+        if strategy.clock.train_exp_iterations == 2:
+            raise RuntimeError("crash")
+
+
 def test_a_pickled_plugin_carries_the_run_on():
     tasks = benchmark()
     strategy(GapPlugin(tasks.test_stream, dirpath="alone")).train(tasks.train_stream)
     first = strategy(gaps := GapPlugin(tasks.test_stream, dirpath="resumed"))
     first.train(tasks.train_stream[0])
     saved = dill.dumps((first.model, gaps, torch.get_rng_state()))
-    first.train(tasks.train_stream[1])  # lost in a crash
+    first.plugins.append(Crash())
+    with pytest.raises(RuntimeError, match="crash"):
+        first.train(tasks.train_stream[1])
+    with pytest.raises(InputError, match="interrupted in task 2"):
+        first.train(tasks.train_stream[2])
     model, gaps, random_state = dill.loads(saved)
     second = strategy(gaps)
     second.model, second.optimizer = model, torch.optim.SGD(model.parameters(), lr=0.2)

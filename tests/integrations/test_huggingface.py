@@ -5,6 +5,7 @@ import copy
 import numpy as np
 import pytest
 import torch
+from torchmetrics.text import Perplexity
 from transformers import (
     BertConfig,
     BertForSequenceClassification,
@@ -92,6 +93,20 @@ def test_accuracy_is_that_of_the_trainers_predictions(make, data):
         if data is counting:
             answers, labels = answers[:, :-1], labels[:, 1:]
         assert gaps.curves.at(1, 18 * task) == pytest.approx(100 * np.mean((answers == labels)[labels != -100]))
+
+
+def test_a_wrapped_language_model_and_perplexity():
+    class Wrapper(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = language_model()
+
+        def forward(self, input_ids, labels):
+            return self.inner(input_ids=input_ids, labels=labels)
+
+    gaps = GapCallback([counting(1, 5)], metric={"loss": "loss", "perplexity": Perplexity()})
+    trainer(Wrapper(), counting(1), gaps).train()
+    np.testing.assert_allclose(curves("out").perplexity_task_1, np.exp(curves("out").task_1), rtol=1e-5)
 
 
 def test_a_pretrained_task_is_referred_to_step_0():

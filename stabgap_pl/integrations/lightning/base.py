@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from lightning.pytorch import Callback, Trainer
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
 from stabgap_pl.errors import InputError
@@ -54,6 +55,8 @@ class StabgapCallback(Callback, OtherPackagesCallback):
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._ignores_state = False
+        self._remove_hooks()
+        internals.drop_queued_actions(trainer)
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         # `test(ckpt_path=...)` between two tasks loads callback state too, which must not rewind the run.
@@ -68,9 +71,8 @@ class StabgapCallback(Callback, OtherPackagesCallback):
         self.update_lr = None
         self._remove_hooks()
         if not pl_module.automatic_optimization:
-            # Lightning does not hear of steps taken on `self.optimizers(use_pl_optimizer=False)`.
-            hook = partial(self._before_update, trainer)
-            self._hooks = [optimizer.register_step_pre_hook(hook) for optimizer in trainer.optimizers]
+            # Lightning does not hear of steps taken on `use_pl_optimizer=False`, or on an optimizer that it lacks.
+            self._hooks = [register_optimizer_step_pre_hook(partial(self._before_any_optimizer_steps, trainer))]
 
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Optimizer) -> None:
         self._before_update(trainer, optimizer)
@@ -78,11 +80,21 @@ class StabgapCallback(Callback, OtherPackagesCallback):
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         self._remove_hooks()
 
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        self._remove_hooks()  # a batch that the module skipped has no end
+
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._remove_hooks()
         internals.drop_queued_actions(trainer)
 
-    def _before_update(self, trainer: Trainer, optimizer: Optimizer, *_: Any) -> None:
+    def _before_any_optimizer_steps(self, trainer: Trainer, optimizer: Optimizer, *_: Any) -> None:
+        if self.update_lr is None:
+            own = set(map(id, trainer.lightning_module.parameters()))  # an inner loop may train a copy
+            stepped = (parameter for group in optimizer.param_groups for parameter in group["params"])
+            if optimizer in trainer.optimizers or not own.isdisjoint(map(id, stepped)):
+                self._before_update(trainer, optimizer)
+
+    def _before_update(self, trainer: Trainer, optimizer: Optimizer) -> None:
         if self.update_lr is None:
             for callback in callbacks_of(trainer, TaskCallback):  # all of them, since one may reset the LR
                 callback.check_for_late_task(trainer)
@@ -110,7 +122,21 @@ class TaskCallback(StabgapCallback):
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
         self._unchecked_batch = batch_idx
-        internals.after_batch_start(trainer, lambda: self.batch_starts(trainer, self._boundaries.task_begins(trainer)))
+        internals.after_batch_start(
+            trainer, lambda: self.batch_starts(trainer, self._boundaries.task_begins(trainer, batch_idx))
+        )
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
+        self._boundaries.batch_ended(trainer)
+
+    def on_validation_batch_start(self, trainer: Any, *_: Any, **__: Any) -> None:
+        if self._is_fitting and self._boundaries.has_started and not trainer.sanity_checking:
+            self._boundaries.validation_batch_starts(trainer)
+
+    def on_validation_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
+        if self._is_fitting and self._boundaries.has_started and not trainer.sanity_checking:
+            self._boundaries.validation_batch_ended(trainer)
 
     def check_for_late_task(self, trainer: Trainer) -> None:
         batch_index, self._unchecked_batch = self._unchecked_batch, None

@@ -8,6 +8,7 @@ import torch
 from lightning.pytorch import Trainer
 
 from stabgap_pl.core.eval_sets import EvalSets
+from stabgap_pl.core.model_state import ALWAYS_GUARDED_BYTES, TensorCopies, size_of
 from stabgap_pl.core.monitor import GapMonitor
 from stabgap_pl.core.options import Options
 from stabgap_pl.errors import InputError
@@ -19,6 +20,7 @@ from stabgap_pl.integrations.lightning.weight_average import WeightAverageCallba
 from stabgap_pl.metrics.curves import Curves
 from stabgap_pl.metrics.summary import THESIS_SMOOTHING
 from stabgap_pl.storage import formats
+from stabgap_pl.storage.schemas import BoundaryState
 
 _HOW_TO_MARK = (
     "If tasks change within a fit, mark the boundary: pass task_fn=lambda trainer, module: trainer.current_epoch, "
@@ -51,6 +53,7 @@ class PerIterationEvalCallback(TaskCallback, ContinuingCallback):
         self.eval_sets = eval_sets
         self.options = Options(**options)
         self.gap_settings: tuple[int | None, float] = None, THESIS_SMOOTHING
+        self._has_had_batch = False
         self._names = [observer.measure.name for observer in self.options.observers().values()]
         self.reset()
         self._may_move = False
@@ -82,30 +85,29 @@ class PerIterationEvalCallback(TaskCallback, ContinuingCallback):
         self._boundaries = self._run_boundaries = TaskBoundaries()
         self._average: WeightAverageCallback | None = None
         self._loaded: Mapping[str, Any] | None = None
-        self._was_interrupted, self._may_move = False, True
+        self._may_move = True
         self._rounds = 0  # the fits, and the epochs with new loaders, in which a task could have begun
 
     def warn_if_tasks_merged(self) -> None:
         self.monitor.warn_if_one_task(_HOW_TO_MARK)
 
     def prepare_fit(self, trainer: Trainer) -> None:
+        self._has_had_batch = False
         checks.check_strategy(trainer)
         if self.options.record_raw and average_of(trainer) is None:
             raise InputError("record_raw needs weight averaging: add a WeightAverageCallback, or set ema.decay.")
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        if not self._is_resumed:
-            checks.check_trainer_can_train(trainer)
-        is_first = self is callbacks_of(trainer, PerIterationEvalCallback)[0]
-        host = LightningHost(trainer, average_of(trainer), logs_training=is_first)
-        if is_smoke_test(trainer):  # it evaluates, so that errors show, but it is no part of the run
-            self._active, self._boundaries = self._new_monitor(pl_module, host), TaskBoundaries()
-        else:
-            self._active, self._boundaries = self._open_run(trainer, host), self._run_boundaries
-        self._active.run.measure_with(*self.gap_settings)
-        self._boundaries.start_fit(shared_task_fn(trainer), self._is_resumed)
+        self._boundaries = TaskBoundaries() if is_smoke_test(trainer) else self._run_boundaries
+        self._boundaries.start_fit(trainer, shared_task_fn(trainer), self._is_resumed)
         self._losses: list[float] = []
-        self._has_had_batch = False
+        self._is_open = False
+        if not self._is_resumed:  # a resume's sets may depend on its epoch, which is restored later
+            checks.check_trainer_can_train(trainer)
+            self._open(trainer)
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self._open(trainer)
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         if not self._has_had_batch:
@@ -119,21 +121,21 @@ class PerIterationEvalCallback(TaskCallback, ContinuingCallback):
 
     def batch_starts(self, trainer: Trainer, task_begins: bool) -> None:
         monitor, begun = self.monitor, len(self.monitor.record.task_order)
-        if task_begins:
-            self._begin_task()
+        if task_begins or self._boundaries.marker is not None:  # the monitor may have refused this one before
+            monitor.begin_task(self._boundaries.marker)
         else:
             monitor.continue_task()
         self._began_with_batch = len(monitor.record.task_order) > begun
         self._rounds += not self._has_had_batch
         self._has_had_batch = True
         trainer.should_stop |= monitor.diverged
+        may_begin_late = self._boundaries.may_change_in_step(trainer, self._unchecked_batch or 0)
+        buffers = trainer.lightning_module.buffers() if may_begin_late else ()
+        self._buffers = TensorCopies([buffer for buffer in buffers if size_of(buffer) <= ALWAYS_GUARDED_BYTES])
 
     def task_began_in_step(self, trainer: Trainer) -> None:
-        if self._began_with_batch:
-            self.monitor.rename_task(self._boundaries.marker)
-        else:  # the new task's forward pass may have moved BatchNorm's statistics
-            has_buffers = next(trainer.lightning_module.buffers(), None) is not None
-            self.monitor.begin_task(self._boundaries.marker, score_start=not has_buffers)
+        with self._buffers.applied():  # the new task's forward pass has moved BatchNorm's statistics
+            (self.monitor.rename_task if self._began_with_batch else self.monitor.begin_task)(self._boundaries.marker)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
@@ -144,15 +146,17 @@ class PerIterationEvalCallback(TaskCallback, ContinuingCallback):
             return
         losses, self._losses = self._losses, []
         self.monitor.count_update(_mean_over_processes(trainer, losses), self.update_lr, self._may_be_last(trainer))
-        if any(tag.partition("/")[0] in self._names for tag in internals.monitors_due_in_this_batch(trainer)):
-            if self._average is not None:
-                self._average.note_update()
-            self.monitor.offer_scores_now()
+        if self._is_among(internals.monitors_due_in_this_batch(trainer)):
+            internals.before_checkpoints(trainer, lambda: self.monitor.offer_scores_now(is_final=False))
         internals.after_batch_end(trainer, lambda: self._score_update(trainer))
 
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._is_fitting and not trainer.sanity_checking:
+            self._before_decisions(trainer)
+
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._planned(trainer, "planned_task_ends") is None:
-            self.monitor.keep_weights()  # early stopping may have ended the epoch
+        super().on_train_epoch_end(trainer, pl_module)
+        self._before_decisions(trainer)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._end_fit(trainer)
@@ -163,7 +167,7 @@ class PerIterationEvalCallback(TaskCallback, ContinuingCallback):
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         super().on_exception(trainer, pl_module, exception)
         if self._is_fitting and self._run is not None and self._run is self._active:
-            self._was_interrupted = self._run.record.task_is_open
+            self._run.run.is_interrupted |= self._has_had_batch
             if not len(self._run.record):  # it was refused before it began
                 self._run, self._run_boundaries = None, TaskBoundaries()
 
@@ -174,27 +178,35 @@ class PerIterationEvalCallback(TaskCallback, ContinuingCallback):
 
     def restore(self, state: Mapping[str, Any]) -> None:
         # Applied when the fit starts, once the model and the evaluation sets are known.
-        self._loaded = formats.MONITOR.stamped(formats.MONITOR.read(state, "The checkpoint"))
-        self._was_interrupted = False
+        saved = formats.MONITOR.read(state, "The checkpoint")
+        self._loaded, self._run_boundaries = formats.MONITOR.stamped(saved), TaskBoundaries()
+        unknown: BoundaryState = {"started": True, "readings": [], "after_batch": [], "marker": saved["marker"]}
+        self._run_boundaries.load_state_dict(saved.get("boundaries", unknown))
 
-    def _new_monitor(self, module: Any, host: LightningHost) -> GapMonitor:
-        return GapMonitor(module, self.eval_sets, host=host, **vars(self.options))
+    def _open(self, trainer: Trainer) -> None:
+        if self._is_open:
+            return
+        is_first = self is callbacks_of(trainer, PerIterationEvalCallback)[0]
+        host = LightningHost(trainer, average_of(trainer), logs_training=is_first)
+        # A smoke test evaluates, so that errors show, but it is no part of the run.
+        self._active = self._new_monitor(trainer, host) if is_smoke_test(trainer) else self._open_run(trainer, host)
+        self._active.run.measure_with(*self.gap_settings)
+        self._is_open = True
+
+    def _new_monitor(self, trainer: Trainer, host: LightningHost) -> GapMonitor:
+        window, smoothing = self.gap_settings
+        given: dict[str, Any] = vars(self.options) | {"window": window, "smoothing": smoothing}
+        return GapMonitor(trainer.lightning_module, self.eval_sets, host=host, **given)
 
     def _open_run(self, trainer: Trainer, host: LightningHost) -> GapMonitor:
-        module, run, loaded = trainer.lightning_module, self._run, self._loaded
-        if run is None or loaded is not None:
-            run, boundaries = self._new_monitor(module, host), TaskBoundaries()
-            run.run.measure_with(*self.gap_settings)
-            if loaded is not None:
-                run.load_state_dict(loaded)
-                marker = loaded["marker"]
-                boundaries.load_state_dict(
-                    loaded.get("boundaries", {"started": True, "readings": [], "marker": marker})
-                )
+        run = self._run
+        if run is None or self._loaded is not None:
+            run, self._average = self._new_monitor(trainer, host), None
             run.output.may_move = self._may_move
-            self._run_boundaries, self._average = boundaries, None
+            if self._loaded is not None:
+                run.load_state_dict(self._loaded)
         self._hand_on_average(trainer, run)
-        run.follow(module, host, is_resumed=self._is_resumed)
+        run.follow(trainer.lightning_module, host, is_resumed=self._is_resumed)
         self._run, self._loaded = run, None
         return run
 
@@ -205,18 +217,21 @@ class PerIterationEvalCallback(TaskCallback, ContinuingCallback):
             now.carry_on(self._average)
         self._average = now
 
-    def _begin_task(self) -> None:
-        monitor = self.monitor
-        if self._was_interrupted and self._boundaries.marker is None and monitor is self._run:
-            raise InputError(
-                f"The last fit was interrupted in task {monitor.record.task}, which a new fit would count as complete. "
-                "Resume it with fit(ckpt_path=...), or call reset() to start again."
-            )
-        monitor.begin_task(self._boundaries.marker)
-
     def _score_update(self, trainer: Trainer) -> None:
         self.monitor.score_update()
         trainer.should_stop |= self.monitor.diverged
+        if trainer.should_stop:  # a later callback has decided so
+            self.monitor.keep_weights()
+
+    def _before_decisions(self, trainer: Trainer) -> None:
+        """Checkpoints and early stopping need this very step's scores, and the second may end the task on it."""
+        if self._is_among(internals.monitors_of_callbacks(trainer)):
+            self.monitor.offer_scores_now(is_final=True)
+        if self._planned(trainer, "planned_task_ends") is None:
+            self.monitor.keep_weights()
+
+    def _is_among(self, monitored: list[str]) -> bool:
+        return any(tag.partition("/")[0] in self._names for tag in monitored)
 
     def _may_be_last(self, trainer: Trainer) -> bool:
         if (ends := self._planned(trainer, "planned_task_ends")) is not None:
@@ -225,12 +240,12 @@ class PerIterationEvalCallback(TaskCallback, ContinuingCallback):
         return is_ending or self._boundaries.has_marker(trainer)
 
     def _end_fit(self, trainer: Trainer) -> None:
-        if not self._has_had_batch:  # a fit without a batch is a task without an update
+        self._open(trainer)
+        if not (self._has_had_batch or self._is_resumed):  # a fit without a batch is a task without an update
             self.batch_starts(trainer, self._boundaries.task_begins(trainer))
         monitor = self.monitor
         if monitor.record.step >= (self._planned(trainer, "planned_updates") or 0) and not monitor.run.is_closed:
             monitor.pause()
-            self._was_interrupted &= monitor is not self._run
             if self._rounds >= monitor.run.expected_tasks - self.options.pretrained_tasks:
                 self.warn_if_tasks_merged()
 

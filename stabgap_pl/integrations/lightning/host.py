@@ -25,6 +25,9 @@ class LightningHost(Host):
         self.processes, self.precision = trainer.world_size, trainer.precision
         self.changes_batches_in_transfer = self._is_overridden("on_before_batch_transfer")
         self.changes_batches_on_device = self._is_overridden("on_after_batch_transfer")
+        self.device = trainer.strategy.root_device
+        self.knows_task_ends = hasattr(self._datamodule, "planned_task_ends")
+        self.state_holders = (self._datamodule, getattr(average, "callback", None))
         self._after_transfer = self._hook("on_after_batch_transfer")
         log_dir = trainer.log_dir  # every process has to ask
         # MLflow's folder is its file store, where it would take any folder of ours for an experiment.

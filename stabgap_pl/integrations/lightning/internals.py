@@ -43,8 +43,22 @@ def after_batch_end(trainer: Trainer, action: Callable[[], None], *, first: bool
     actions.insert(0 if first else len(actions), action)
 
 
+def before_checkpoints(trainer: Trainer, action: Callable[[], None]) -> None:
+    """From `on_train_batch_end`: run `action` after the other callbacks' hooks of that name, but before these."""
+    _queue(trainer.checkpoint_callbacks[0], "on_train_batch_end").append(action)
+
+
+def around_next_fetch(trainer: Trainer, before: Callable[[], None], after: Callable[[], None]) -> None:
+    """Run one action just before the next training batch is fetched, and one just after."""
+    _queue(trainer.fit_loop.epoch_loop, "advance").append(before)
+    _queue(trainer.fit_loop.epoch_loop, "advance").append(
+        lambda: _queue(trainer.precision_plugin, "convert_input").append(after)
+    )
+
+
 def drop_queued_actions(trainer: Trainer) -> None:
-    for owner in (trainer.strategy, trainer._logger_connector):
+    owners = trainer.strategy, trainer._logger_connector, trainer.fit_loop.epoch_loop, trainer.precision_plugin
+    for owner in (*owners, *trainer.checkpoint_callbacks):
         for value in list(vars(owner).values()):
             if isinstance(value, _Before):
                 value.remove()
@@ -75,6 +89,12 @@ def monitors_due_in_this_batch(trainer: Trainer) -> list[str]:
 
     due = filter(is_due, trainer.checkpoint_callbacks)
     return [monitor for callback in due if (monitor := getattr(callback, "monitor", None))]
+
+
+def monitors_of_callbacks(trainer: Trainer) -> list[str]:
+    """What early stopping and checkpoints may read after a validation or an epoch."""
+    readers = (*trainer.early_stopping_callbacks, *trainer.checkpoint_callbacks)
+    return [monitor for callback in readers if (monitor := getattr(callback, "monitor", None))]
 
 
 def _queue(owner: object, name: str) -> list[Callable[[], None]]:

@@ -41,7 +41,7 @@ class SchedulerResetCallback(TaskCallback):
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         self._boundaries = TaskBoundaries() if is_smoke_test(trainer) else self._run_boundaries
         self._joins_mid_task = self._is_resumed and not self._boundaries.has_started  # saved without this callback
-        self._boundaries.start_fit(shared_task_fn(trainer), self._is_resumed)
+        self._boundaries.start_fit(trainer, shared_task_fn(trainer), self._is_resumed)
         # Schedulers are untouched here even on a resume: Lightning loads their state afterwards.
         new = self._remember_schedulers(trainer)
         self._at_start = [] if self._is_resumed else new

@@ -77,16 +77,14 @@ class WeightAverageCallback(ContinuingCallback):
                 )
             self._average = earlier._average
 
-    def note_update(self) -> None:
-        """Once a batch. Whoever needs it first asks, so the order of callbacks cannot matter."""
-        if self.update_lr is not None and self._counts_updates:
-            self.update_lr = None
-            self._average.note_update()
+    def start_from(self, module: nn.Module) -> None:
+        if self._counts_updates:
+            self._average.start_from(module)
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
         checks.check_strategy(trainer)
-        self._of_checkpoint = None
+        self._of_checkpoint, self._has_weights_only = None, True
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         check_model(pl_module)
@@ -99,14 +97,19 @@ class WeightAverageCallback(ContinuingCallback):
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
-        self.note_update()
-        if self._counts_updates:
+        if self._counts_updates and self.update_lr is not None:
+            self._average.note_update()
             internals.after_batch_end(trainer, lambda: self._average.catch_up(pl_module), first=True)
 
     def on_test_start(self, trainer: Any, pl_module: Any) -> None:
         is_own = self._belongs_to(pl_module)
         if trainer.ckpt_path is None:
             average = self._average if is_own else None
+        elif self._has_weights_only and self._average.updates:
+            raise InputError(
+                "A checkpoint saved with save_weights_only has no average. Save whole checkpoints, or use a Trainer "
+                "without the WeightAverageCallback for the weights that were being trained."
+            )
         else:  # the weights are the checkpoint's now, so only its average fits them
             average = self._of_checkpoint
             if average is not None and (self._module is pl_module or self._module is None):
@@ -126,6 +129,7 @@ class WeightAverageCallback(ContinuingCallback):
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(trainer, pl_module, checkpoint)
+        self._has_weights_only = False  # Lightning skips this hook for such a checkpoint
         if not self._is_fitting and (state := checkpoint["callbacks"].get(self.state_key)):
             self._of_checkpoint = self._read(state)
 
@@ -154,19 +158,22 @@ class _AsInValidation:
     """Lightning's `WeightAveraging`, which swaps its average in around validation."""
 
     def __init__(self, trainer: Trainer, callback: Callback) -> None:
-        self._trainer, self._callback = trainer, callback
+        self._trainer, self.callback = trainer, callback
 
     @property
     def description(self) -> Averaging:
-        return {"by": type(self._callback).__name__, "decay": None}
+        return {"by": type(self.callback).__name__, "decay": None}
+
+    def start_from(self, model: Any) -> None:
+        """What its validation would score is for it to decide."""
 
     @contextmanager
     def applied(self, model: Any) -> Iterator[None]:
-        self._callback.on_validation_epoch_start(self._trainer, model)
+        self.callback.on_validation_epoch_start(self._trainer, model)
         try:
             yield
         finally:
-            self._callback.on_validation_epoch_end(self._trainer, model)
+            self.callback.on_validation_epoch_end(self._trainer, model)
 
 
 def average_of(trainer: Trainer) -> Average | None:

@@ -9,6 +9,7 @@ import pandas as pd
 
 from stabgap_pl.errors import InputError
 from stabgap_pl.metrics.curves import Steps, Values
+from stabgap_pl.storage.files import DIVERGED_TAG
 from stabgap_pl.storage.importers.source import Origin, Series, Source, check_size, words
 
 # In order of preference: W&B's own `Step` counts calls to log, not updates.
@@ -53,6 +54,7 @@ def _parse(path: Path, step_column: str | None) -> tuple[pd.DataFrame, str]:
     with path.open(encoding="utf-8-sig") as file, warnings.catch_warnings():
         warnings.simplefilter("error", pd.errors.ParserWarning)  # it would drop the cells beyond the header
         warnings.simplefilter("ignore", pd.errors.DtypeWarning)
+        warnings.filterwarnings("ignore", "The .float_precision")  # pandas 2 needs it to read numbers exactly
         for _ in range(header_row):
             file.readline()
         table = pd.read_csv(
@@ -135,6 +137,8 @@ def _origin(path: Path, table: pd.DataFrame, step_name: str, steps: Values) -> O
 
 
 def _diverged_column(table: pd.DataFrame, names: list[str], steps: Values, origin: Origin) -> str | None:
+    if DIVERGED_TAG in names:
+        return DIVERGED_TAG
     in_order = np.argsort(steps, kind="stable")[: np.isfinite(steps).sum()]
     tasks = [name for name in names if origin is Origin.STABGAP and words(name)[:-1] == ["task"]]
     if tasks and all(np.asarray(table[name].isna())[in_order[-1:]].all() for name in tasks):

@@ -6,12 +6,14 @@ from array import array
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from google.protobuf.message import DecodeError
-from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
 from stabgap_pl.errors import InputError
+from stabgap_pl.storage.files import DIVERGED_TAG
 from stabgap_pl.storage.importers.source import Origin, Series, Source, check_size, words
 
 EVENT_FILES = "*tfevents*"
@@ -25,10 +27,20 @@ def read_events(path: Path) -> Source:
     files = sorted([*path.glob(EVENT_FILES), *path.glob(f"*/{EVENT_FILES}")]) if is_folder else [path]
     check_size(files, path)
     points: defaultdict[str, array[float]] = defaultdict(lambda: array("d"))
+    written: defaultdict[Path, set[str]] = defaultdict(set)
     for file in files:
         prefix = f"{file.parent.name}/" if is_folder and file.parent != path else ""
-        for tag, step, value in _scalars(file):
-            points[prefix + tag].extend((step, value))
+        own = written[file.parent]
+        for event in _events(file):
+            if (
+                event.HasField("session_log") and event.session_log.status == SessionLog.START
+            ):  # a resumed run takes back the steps from here on
+                for name in own:
+                    pairs = np.frombuffer(points[name]).reshape(-1, 2)
+                    points[name] = array("d", pairs[pairs[:, 0] < event.step].tobytes())
+            for tag, value in _scalars(event):
+                points[prefix + tag].extend((event.step, value))
+                own.add(prefix + tag)
 
     def read(name: str) -> Series:
         steps, values = np.frombuffer(points[name]).reshape(-1, 2).T
@@ -38,24 +50,27 @@ def read_events(path: Path) -> Source:
     origin = Origin.PERHAPS_LIGHTNING if "epoch" in points else Origin.OTHER
     if "hp_metric" in points or ((path if is_folder else path.parent) / "hparams.yaml").exists():
         origin = Origin.LIGHTNING
-    diverged = (name for name in points if "loss" in words(name) and not math.isfinite(points[name][-1]))
-    return Source(path, list(points), read, origin, next(diverged, None))
+    names = [name for name, values in points.items() if values]
+    diverged = (n for n in names if n == DIVERGED_TAG or ("loss" in words(n) and not math.isfinite(points[n][-1])))
+    return Source(path, names, read, origin, next(diverged, None))
 
 
-def _scalars(file: Path) -> Iterator[tuple[str, int, float]]:
-    for record in _records(file):
-        try:
-            event = Event.FromString(record)
-        except DecodeError as error:
-            raise InputError(f"{file} is damaged, or not a TensorBoard event file.") from error
-        for value in event.summary.value:
-            if value.HasField("simple_value"):
-                yield value.tag, event.step, value.simple_value
-            elif value.HasField("tensor") and not value.tensor.tensor_shape.dim:  # TensorFlow 2's scalars
-                tensor = value.tensor
-                packed = struct.unpack("<f", tensor.tensor_content) if len(tensor.tensor_content) == 4 else ()
-                for number in (*tensor.float_val, *tensor.double_val, *packed):
-                    yield value.tag, event.step, number
+def _events(file: Path) -> Iterator[Any]:
+    try:
+        yield from map(Event.FromString, _records(file))
+    except DecodeError as error:
+        raise InputError(f"{file} is damaged, or not a TensorBoard event file.") from error
+
+
+def _scalars(event: Any) -> Iterator[tuple[str, float]]:
+    for value in event.summary.value:
+        if value.HasField("simple_value"):
+            yield value.tag, value.simple_value
+        elif value.HasField("tensor") and not value.tensor.tensor_shape.dim:  # TensorFlow 2's scalars
+            tensor = value.tensor
+            packed = struct.unpack("<f", tensor.tensor_content) if len(tensor.tensor_content) == 4 else ()
+            for number in (*tensor.float_val, *tensor.double_val, *packed):
+                yield value.tag, number
 
 
 def _records(file: Path) -> Iterator[bytes]:

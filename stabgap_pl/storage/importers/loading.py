@@ -11,7 +11,7 @@ from stabgap_pl.errors import InputError
 from stabgap_pl.limits import MAX_CURVE_CELLS, MAX_TASKS, check_count
 from stabgap_pl.metrics.curves import Curves, Measure, Steps, Values
 from stabgap_pl.storage.files import CURVES_FILE, OWN_TAG_PREFIX, RAW, column_name
-from stabgap_pl.storage.importers.columns import check_task_order, choose_columns, find_column
+from stabgap_pl.storage.importers.columns import check_task_order, choose_columns, find_column, is_own_tag
 from stabgap_pl.storage.importers.delimited import read_delimited
 from stabgap_pl.storage.importers.series import Scale, detect_scale, on_steps, origin_of, read_in_order, step_offset
 from stabgap_pl.storage.importers.source import Origin, Series, Source, words
@@ -46,7 +46,7 @@ class Loaded:
 def load(paths: list[Path], options: Options) -> Loaded:
     folder = paths[0].parent if paths[0].name == CURVES_FILE else paths[0]
     stored = (read_metrics(folder) if len(paths) == 1 else None) or {}
-    if stored and (options.switches, options.step_column, options.step_offset) == (None, None, None):
+    if stored and _agrees(options, stored):
         return _load_run(folder, stored, options)
     sources = [open_source(path, options.step_column) for path in paths]
     first = sources[0]
@@ -62,7 +62,8 @@ def load(paths: list[Path], options: Options) -> Loaded:
     columns = [name if len(sources) == 1 else f"{one.path.stem}: {name}" for one, name in chosen]
 
     notes: list[str] = []
-    measure, factor = _measure(dict(zip(columns, (values for _, values in series), strict=True)), options, stored)
+    values = dict(zip(columns, (values for _, values in series), strict=True))
+    measure, factor = _measure(values, options, _stated_measure(*chosen[0], stored, options))
     steps = np.unique(np.concatenate([steps for steps, _ in series]))
     check_count("The number of rows times task columns", len(steps) * len(series), most=MAX_CURVE_CELLS)
     scores = np.column_stack([on_steps(one, steps) for one in series])
@@ -74,7 +75,15 @@ def load(paths: list[Path], options: Options) -> Loaded:
     task_names = tuple(names.get(column, column) for column in columns)
     lr = _learning_rate(first, steps, offset) if origin is Origin.STABGAP else None
     curves = Curves(steps, scores, task_ends, task_names, measure, lr, task_order=order)
+    curves = replace(curves, start_scores=_logged_start_scores(curves, chosen, offset, factor))
     return Loaded(curves, status, columns, offset, stored, notes)
+
+
+def _agrees(options: Options, stored: dict[str, Any]) -> bool:
+    """Whether the options say nothing about steps that the run does not say itself."""
+    ends = stored["task_ends"][: len(stored["task_order"]) - 1]
+    same_switches = options.switches is None or set(options.switches) - {0} == set(ends) - {0}
+    return same_switches and not options.step_offset and words(options.step_column or "step") == ["step"]
 
 
 def _load_run(folder: Path, stored: dict[str, Any], options: Options) -> Loaded:
@@ -89,9 +98,7 @@ def _load_run(folder: Path, stored: dict[str, Any], options: Options) -> Loaded:
     curves, kept = read_curves(folder, stored, channel), slice(len(wanted))
     if np.isnan(curves.scores[:, kept]).all():
         raise InputError(f"{folder / CURVES_FILE} has no numbers in {wanted[0]!r}.")
-    measure, factor = curves.measure, 1
-    if options.lower_is_better or options.scale is not None:
-        measure, factor = _measure({}, options, stored)
+    measure, factor = _measure({}, options, curves.measure)
     scores, starts = (x if x is None else factor * x[:, kept] for x in (curves.scores, curves.start_scores))
     assert scores is not None
     names = curves.task_names[kept]
@@ -115,13 +122,44 @@ def open_source(path: Path, step_column: str | None) -> Source:
     raise InputError(f"{path} has no {CURVES_FILE}, metrics.csv or TensorBoard event file.{hint}")
 
 
-def _measure(columns: dict[str, Values], options: Options, stored: dict[str, Any]) -> tuple[Measure, int]:
+def _stated_measure(source: Source, name: str, stored: dict[str, Any], options: Options) -> Measure | None:
+    """What a column measures, if its run says so."""
+    if stored:
+        channel = name.lower().rpartition("_task_")[0]
+        others = {key.lower(): results for key, results in stored.get("other_metrics", {}).items()}
+        return Measure(**others.get(channel, stored)["measure"])
+    is_other_metric = is_own_tag(source, name) and "acc" not in name.partition("/")[0].lower()
+    if (is_other_metric or "loss" in words(name)) and not (options.lower_is_better or options.scale):
+        raise InputError(
+            f"{name!r} is no accuracy, and a log does not say which way is better. Analyze the run's folder, or pass "
+            "--lower-is-better, or --scale if higher is better."
+        )
+    return None
+
+
+def _measure(columns: dict[str, Values], options: Options, stated: Measure | None) -> tuple[Measure, int]:
     """What the columns measure, and the factor that brings them to its unit."""
-    if stored and not options.lower_is_better and options.scale is None:
-        return Measure(**stored["measure"]), 1
+    if stated is not None:
+        percent = stated.percent if options.scale is None else options.scale != "raw"
+        measure = Measure(stated.name, stated.higher_is_better and not options.lower_is_better, percent)
+        return measure, 100 if options.scale == "fraction" else 1
     scale = options.scale or ("raw" if options.lower_is_better else detect_scale(columns))
     name = "score" if scale == "raw" or options.lower_is_better else "accuracy"
     return Measure(name, not options.lower_is_better, scale != "raw"), 100 if scale == "fraction" else 1
+
+
+def _logged_start_scores(curves: Curves, chosen: list[tuple[Source, str]], offset: int, factor: int) -> Values | None:
+    """The callbacks log each gap's boundary_change at the step at which its stretch ends."""
+    starts = np.full((len(curves.task_ends), len(chosen)), np.nan)
+    for column, (source, name) in enumerate(chosen):
+        metric, _, label = name.partition("/")
+        if (tag := f"{metric}_gap/{label}/boundary_change") in source.names:
+            at_switches = dict(zip(curves.steps.tolist(), curves.scores[:, column], strict=True))
+            for end, change in zip(*read_in_order(source, tag, offset, Origin.STABGAP), strict=True):
+                if end in curves.task_ends:
+                    row = curves.task_ends.index(end)
+                    starts[row, column] = at_switches.get(curves.start_of(row + 1), np.nan) + factor * change
+    return None if np.isnan(starts).all() else starts
 
 
 def _learning_rate(source: Source, steps: Steps, offset: int) -> Values | None:
@@ -154,7 +192,7 @@ def _stretches(
     status: Status = stored.get("status", "finished")
     if source.diverged_column:
         status = "diverged"
-        notes.append(f"{source.diverged_column!r} does not end in a finite number, so the run counts as diverged.")
+        notes.append(f"{source.diverged_column!r} shows that the run diverged.")
     elif origin is Origin.STABGAP and options.switches is None and len(last_steps) < len(series):
         status = "running"
     if status != "finished":

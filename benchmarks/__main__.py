@@ -66,6 +66,16 @@ def variants():
     show("Other workloads", ["", *_SIZE_HEADERS, "by hand, ms", "speed-up"], rows)
 
 
+def monitor():
+    rows = []
+    for steps in (SMALL, LARGE // 2):
+        ours, by_hand = (call("subjects.plain_cnn", steps=steps, by_hand=by_hand) for by_hand in (False, True))
+        rows.append([f"{steps} steps", *map(milliseconds, (ours, by_hand)), f"{by_hand.value / ours.value:.2f}x"])
+    show("GapMonitor on a CNN in a plain loop", ["", "ms", "by hand, ms", "speed-up"], rows)
+    rows = [[f"{tasks} tasks", f"{call('subjects.many_tasks', tasks=tasks).value:.2f}"] for tasks in (10, 100)]
+    show("The metrics at all switches of a run", ["", "seconds"], rows)
+
+
 def extensions():
     call("inputs.image_folder", path="images")
     rows = []
@@ -133,7 +143,7 @@ def _beside(name, ours, by_hand):
     return [name, *_sizes(ours), milliseconds(by_hand), f"{by_hand.value / ours[-1].value:.2f}x"]
 
 
-SECTIONS = {section.__name__: section for section in (step, sweep, variants, extensions, commands)}
+SECTIONS = {section.__name__: section for section in (step, sweep, variants, monitor, extensions, commands)}
 
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - SECTIONS.keys():

@@ -2,14 +2,17 @@
 
 import time
 
+import numpy as np
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
 
-from stabgap_pl import GapMetricsCallback, PerIterationEvalCallback, SmallCNN
+from stabgap_pl import GapMetricsCallback, GapMonitor, PerIterationEvalCallback, SmallCNN
 from stabgap_pl.cli.main import main
 from stabgap_pl.data.mnist import load_mnist
+from stabgap_pl.metrics.curves import Curves, default_task_names
+from stabgap_pl.metrics.summary import Summarizer
 
 _marks = []
 
@@ -17,8 +20,8 @@ _marks = []
 class Stopwatch(Callback):
     """Times from the end of the first step to the end of training; start-up is timed apart."""
 
-    def on_train_batch_end(self, *_):
-        if not _marks:
+    def on_train_batch_start(self, trainer, module, batch, index):
+        if index == 1 and not _marks:
             _marks.append(time.perf_counter())
 
     def on_train_end(self, *_):
@@ -74,6 +77,35 @@ def foreign_cnn(steps, by_hand=False):
         trainer = Trainer(accelerator="cpu", max_steps=steps // 3, callbacks=[*callbacks, Stopwatch()], **quiet)
         trainer.fit(model, DataLoader(one, 128, shuffle=True))
     return (_marks[1] - _marks[0]) / (steps - 1)
+
+
+def plain_cnn(steps, by_hand=False):
+    """The same CNN and evaluation in a plain loop."""
+    images, labels = load_mnist("test")
+    sets = [TensorDataset(images.rot90(turns, (2, 3)).contiguous() / 255, labels) for turns in range(3)]
+    model, own = SmallCNN(), HandWrittenEvaluation(sets)
+    optimizer, start = torch.optim.SGD(model.parameters(), lr=0.05), time.perf_counter()
+    monitor = None if by_hand else GapMonitor(model, sets)
+    for one in sets:
+        if monitor:
+            monitor.begin_task()
+        for chosen in torch.randint(len(one), (steps // 3, 128)):
+            optimizer.zero_grad()
+            inputs, targets = one[chosen]
+            functional.cross_entropy(model(inputs), targets).backward()
+            optimizer.step()
+            monitor.step() if monitor else own.on_train_batch_end(None, model)
+    return (time.perf_counter() - start) / steps
+
+
+def many_tasks(tasks):
+    """Not a step's time, but the seconds that summing up the run takes at all its switches, at 500 steps a task."""
+    scores = np.random.default_rng(0).uniform(80, 95, (500 * tasks + 1, tasks))
+    summarizer, start = Summarizer(), time.perf_counter()
+    for task in range(1, tasks + 1):
+        ends = tuple(range(500, 500 * task + 1, 500))
+        summarizer.summarize(Curves(np.arange(ends[-1] + 1), scores[: ends[-1] + 1], ends, default_task_names(tasks)))
+    return time.perf_counter() - start
 
 
 def checkpoint_share():

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from itertools import chain
 from typing import Any
 
@@ -139,14 +139,21 @@ class ModelEvaluator(Evaluator):
         device: torch.device,
     ) -> Scores:
         scores: Scores = {channel: {} for channel in observers}
-        with eval_mode(self._model), self._guard.guarding(self._model) as begin_pass:
-            engine = self._engine()
+        sparse = SparseEngine.of(self._model, self._host) if self._options.predict_fn is None else None
+        plain, begin_pass = PlainEngine(self._model, self._host, self._options.predict_fn), None
+        with ExitStack() as stack:
             for task in tasks:
-                # Each task gets the same draws at every step, and a model that no other task's samples have touched.
-                begin_pass(self._seeds[task - 1])
-                random_state.seed(self._seeds[task - 1], device)
+                batches, seed = self._batches[task], self._seeds[task - 1]
                 try:
-                    values = _observe(engine.predictions(self._batches[task], task - 1, step), observers.values())
+                    engine: Engine = sparse if sparse and sparse.serves(batches) else plain
+                    if engine is plain:  # no other engine runs the model's own code
+                        if begin_pass is None:
+                            stack.enter_context(eval_mode(self._model))
+                            begin_pass = stack.enter_context(self._guard.guarding(self._model))
+                        # Each task gets the same draws at every step, and a model that no other task has touched.
+                        begin_pass(seed)
+                        random_state.seed(seed, device)
+                    values = _observe(engine.predictions(batches, task - 1, step), observers.values())
                 except Exception as error:
                     if explained := _explained(error, self._sets[task - 1].name, task in arrived):
                         raise explained from error
@@ -154,10 +161,6 @@ class ModelEvaluator(Evaluator):
                 for channel, value in zip(observers, values, strict=True):
                     scores[channel][task] = value
         return scores
-
-    def _engine(self) -> Engine:
-        plain = PlainEngine(self._model, self._host, self._options.predict_fn)
-        return (self._options.predict_fn is None and SparseEngine.of(self._model, self._host, plain)) or plain
 
 
 def _observe(batches: Iterable[Predicted], observers: Collection[Observer]) -> list[float]:

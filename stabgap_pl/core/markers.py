@@ -12,6 +12,8 @@ from stabgap_pl.storage.schemas import Marker
 
 def plain_marker(marker: Any) -> Marker:
     """A copy that later changes in place cannot reach, and that a checkpoint can hold."""
+    if type(marker) in (int, str):
+        return marker  # type: ignore[no-any-return]
     if isinstance(marker, Enum):
         return marker.name
     if hasattr(marker, "tolist"):

@@ -34,12 +34,10 @@ class TensorCopies:
         self._tensors = [tensor for tensor in tensors if _is_writable(tensor)]
         self._memory = [tensor.data for tensor in self._tensors]  # writing through these is hidden from autograd
         self._copies = [memory.clone() for memory in self._memory]
-        self._edit_counts = [*map(edit_count, self._tensors)]
 
-    def written(self) -> set[int]:
-        """The ids of the tensors that have been written to."""
-        found = zip(self._tensors, self._copies, self._edit_counts, strict=True)
-        return {id(now) for now, copy, count in found if edit_count(now) != count or not torch.equal(now, copy)}
+    def changed(self) -> set[int]:
+        """The ids of the tensors that have other values now."""
+        return {id(now) for now, copy in zip(self._tensors, self._copies, strict=True) if not torch.equal(now, copy)}
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -78,13 +76,14 @@ class Guard:
         parts = [(part, dict(vars(part)), dict(buffer_slots(part).items())) for part in model.modules()]
         own = [value for _, attributes, buffers in parts for value in (*attributes.values(), *buffers.values())]
         generators = [slot for part, *_ in parts for slot in own_generators.slots_of(vars(part))]
-        values = TensorCopies(self._guarded(model, [value for value in own if isinstance(value, Tensor)]))
-
+        guarded = self._guarded(model, [value for value in own if isinstance(value, Tensor)])
+        values, edit_counts = TensorCopies(guarded), [*map(edit_count, guarded)] if self._tries_all else []
         is_used = False
 
         def put_back() -> None:
             if self._tries_all:
-                self._written |= values.written()
+                edited = (one for one, count in zip(guarded, edit_counts, strict=True) if edit_count(one) != count)
+                self._written |= values.changed() | set(map(id, edited))
             for part, attributes, buffers in parts:
                 refill(vars(part), attributes)
                 refill(buffer_slots(part), buffers)

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from stabgap_pl.core.model_state import TensorCopies, refill, size_of
+from stabgap_pl.core.torch_internals import own_tensors
 
 _MOST_BUFFER_BYTES = 2**24  # anything larger is a store of samples, not part of what computes a prediction
 _CONTAINERS = frozenset({dict, OrderedDict, list, set})
@@ -31,12 +32,14 @@ class Snapshot:
             values += self._variables_of(other)
         values += [item for value in values if type(value) is list and len(value) < 1000 for item in value]
         parts = [part for value in values if isinstance(value, nn.Module) for part in value.modules()]
-        values += [value for part in parts for value in (vars(part), *vars(part).values())]
+        weights: list[Tensor] = []
+        for part in parts:
+            own_weights, own_buffers = own_tensors(part)
+            weights += own_weights
+            values += (vars(part), *vars(part).values(), *own_buffers)
         self._containers = [value for value in values if type(value) in _CONTAINERS]
-        buffers = (*values, *(buffer for part in parts for buffer in part.buffers(recurse=False)))
-        small = (one for one in buffers if isinstance(one, Tensor) and size_of(one) <= _MOST_BUFFER_BYTES)
-        weights = (weight for part in parts for weight in part.parameters(recurse=False))
-        self._tensors = list({id(tensor): tensor for tensor in (*weights, *small)}.values())
+        small = [one for one in values if type(one) is Tensor and size_of(one) <= _MOST_BUFFER_BYTES]
+        self._tensors = weights + small
         self._then = self._read()
 
     @contextmanager

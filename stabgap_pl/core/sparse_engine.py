@@ -6,7 +6,6 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from torch import Tensor, nn
 
-from stabgap_pl.core.engines import Engine
 from stabgap_pl.core.eval_batches import EvalBatches
 from stabgap_pl.core.eval_sets import Positions
 from stabgap_pl.core.host import Host
@@ -33,26 +32,27 @@ _SAMPLES: WeakKeyDictionary[EvalBatches, _Samples | None] = WeakKeyDictionary()
 
 
 class SparseEngine:
-    """Leaves to `plain` the tasks whose inputs do not suit it."""
-
-    def __init__(self, forward: SparseForward, host: Host, plain: Engine) -> None:
-        self._forward, self._host, self._plain = forward, host, plain
+    def __init__(self, forward: SparseForward, host: Host) -> None:
+        self._forward, self._host = forward, host
 
     @classmethod
-    def of(cls, model: nn.Module, host: Host, plain: Engine) -> "SparseEngine | None":
+    def of(cls, model: nn.Module, host: Host) -> "SparseEngine | None":
         """A model opts in with `relu_layers`: the linear layers, with ReLU between them, that are all it computes."""
         layers = getattr(model, "relu_layers", None) if hasattr(type(model), "relu_layers") else None
-        is_plain = layers and host.precision == "32-true" and not host.changes_batches_on_device
+        is_plain = host.precision == "32-true" and not host.changes_batches_on_device
         forward = SparseForward.of(layers) if layers and is_plain else None
-        return None if forward is None else cls(forward, host, plain)
+        return None if forward is None else cls(forward, host)
 
-    def predictions(self, batches: EvalBatches, task_index: int, step: int) -> Iterator[Predicted]:
+    def serves(self, batches: EvalBatches) -> bool:
+        """Whether this task's inputs suit it."""
         if batches not in _SAMPLES:
             _SAMPLES[batches] = self._sparse_samples(batches)
         samples = _SAMPLES[batches]
-        if samples is None or samples.width != self._forward.width:
-            yield from self._plain.predictions(batches, task_index, step)
-            return
+        return samples is not None and samples.width == self._forward.width
+
+    def predictions(self, batches: EvalBatches, task_index: int, step: int) -> Iterator[Predicted]:
+        samples = _SAMPLES[batches]
+        assert samples is not None
         for positions, rows, targets in samples.fixed or samples.chunks(batches.positions(step)):
             yield Predicted(positions, self._forward(rows), targets)
 

@@ -71,8 +71,8 @@ class SparseForward:
     def __init__(self, layers: Sequence[nn.Linear]) -> None:
         (weight, bias), *later = ((layer.weight.detach(), layer.bias.detach()) for layer in layers)
         self.width = weight.shape[1]
-        table = torch.cat([weight.T, bias.unsqueeze(0)])
-        self._blocks = [block.contiguous() for block in table.split(_COLUMNS_AT_ONCE, 1)]
+        pairs = zip(weight.split(_COLUMNS_AT_ONCE), bias.split(_COLUMNS_AT_ONCE), strict=True)
+        self._blocks = [torch.cat([weights.T, biases.unsqueeze(0)]) for weights, biases in pairs]
         # oneDNN uses AVX-512 on every make of processor; the default BLAS does so only on Intel's.
         self._uses_onednn = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
         self._later = [(w.to_mkldnn(), b.to_mkldnn()) for w, b in later] if self._uses_onednn else later

@@ -19,6 +19,14 @@ def buffer_slots(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+def own_tensors(module: nn.Module) -> tuple[list[Tensor], list[Tensor]]:
+    """Its weights and its buffers, at a tenth of the cost of asking for them."""
+    weights, buffers = (
+        [one for one in slots.values() if one is not None] for slots in (module._parameters, module._buffers)
+    )
+    return weights, buffers
+
+
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
     """In one kernel, where the device allows it."""
     if targets:

@@ -26,20 +26,15 @@ Kind = TypeVar("Kind")
 
 
 class StabgapCallback(Callback, OtherPackagesCallback):
-    """Tells a resume from other loads of a checkpoint, and an optimizer update from a batch.
-
-    `global_step` cannot count updates: it counts twice with two optimizers, and restarts with a new Trainer.
+    """Tells a resume from other loads of a checkpoint.
 
     Attributes:
         task_fn: Serves every stabgap callback on the Trainer.
-        update_lr: The LR of this batch's update, or None if it has had none.
     """
 
     def __init__(self, task_fn: TaskFn | None = None) -> None:
         self.task_fn = task_fn
-        self.update_lr: float | None = None
         self._is_fitting = self._is_resumed = self._ignores_state = False
-        self._hooks: list[RemovableHandle] = []
 
     def prepare_fit(self, trainer: Trainer) -> None:
         """Refuse what cannot work, before training."""
@@ -55,8 +50,6 @@ class StabgapCallback(Callback, OtherPackagesCallback):
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._ignores_state = False
-        self._remove_hooks()
-        internals.drop_queued_actions(trainer)
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         # `test(ckpt_path=...)` between two tasks loads callback state too, which must not rewind the run.
@@ -66,6 +59,30 @@ class StabgapCallback(Callback, OtherPackagesCallback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if state_dict and not self._ignores_state:
             self.restore(state_dict)
+
+
+class UpdateCallback(StabgapCallback):
+    """Also tells an optimizer update from a batch.
+
+    `global_step` cannot serve: it counts twice with two optimizers, and restarts with a new Trainer.
+
+    Attributes:
+        update_lr: The LR of this batch's update, or None if it has had none.
+    """
+
+    def __init__(self, task_fn: TaskFn | None = None) -> None:
+        super().__init__(task_fn)
+        self.update_lr: float | None = None
+        self._hooks: list[RemovableHandle] = []
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        self._task_callbacks = callbacks_of(trainer, TaskCallback)
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        super().teardown(trainer, pl_module, stage)
+        self._remove_hooks()
+        internals.drop_queued_actions(trainer)
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         self.update_lr = None
@@ -96,7 +113,7 @@ class StabgapCallback(Callback, OtherPackagesCallback):
 
     def _before_update(self, trainer: Trainer, optimizer: Optimizer) -> None:
         if self.update_lr is None:
-            for callback in callbacks_of(trainer, TaskCallback):  # all of them, since one may reset the LR
+            for callback in self._task_callbacks:  # all of them, since one may reset the LR
                 callback.check_for_late_task(trainer)
             self.update_lr = float(optimizer.param_groups[0]["lr"])  # by the batch's end the scheduler has moved on
 
@@ -105,7 +122,7 @@ class StabgapCallback(Callback, OtherPackagesCallback):
             self._hooks.pop().remove()
 
 
-class TaskCallback(StabgapCallback):
+class TaskCallback(UpdateCallback):
     """Also follows the sequence of tasks."""
 
     def __init__(self, task_fn: TaskFn | None) -> None:
@@ -144,7 +161,7 @@ class TaskCallback(StabgapCallback):
             self.task_began_in_step(trainer)
 
 
-class ContinuingCallback(StabgapCallback):
+class ContinuingCallback(UpdateCallback):
     """A callback whose task sequence can go on in another process."""
 
     def continue_from(self, checkpoint: str | os.PathLike[str] | Mapping[str, Any]) -> None:

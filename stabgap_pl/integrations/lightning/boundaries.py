@@ -38,27 +38,26 @@ class TaskBoundaries:
     def start_fit(self, trainer: Trainer, task_fn: TaskFn | None, is_resumed: bool) -> None:
         self._task_fn, self._is_new_fit, self._unrestored = task_fn, not is_resumed, None
         self._left_by_validation, self._is_a_batch_ahead = None, False
+        self._holders = getattr(trainer, "datamodule", None), trainer.lightning_module
         if is_resumed and self.has_started:
             with suppress(AttributeError):  # a hook that has yet to run may be what sets it
                 readings = self._read(trainer)
                 self._unrestored = None if readings in (self._readings, self._after_batch) else readings
 
-    def has_marker(self, trainer: Trainer) -> bool:
+    def has_marker(self) -> bool:
         """Whether anything but a new `fit` can begin a task."""
-        return self._task_fn is not None or bool(_task_holders(trainer))
+        return self._task_fn is not None or bool(self._readings)
 
     def may_change_in_step(self, trainer: Trainer, batch_index: int) -> bool:
         """Whether a change of the marker during `training_step` would count for this very batch."""
-        if not self.has_marker(trainer) or self._is_a_batch_ahead:
+        if not self._readings or self._is_a_batch_ahead:
             return False
         if self._left_by_validation is not None:
             return True
-        is_assigned = self._task_fn is None and not any(map(_computes_its_task, _task_holders(trainer)))
-        return (
-            (is_assigned or not trainer.is_last_batch)
-            if batch_index == 0
-            else (is_assigned and not trainer.is_last_batch)
-        )
+        is_assigned = self._task_fn is None and not any(map(_computes_its_task, self._holders))
+        if batch_index == 0:
+            return is_assigned or not trainer.is_last_batch
+        return is_assigned and not trainer.is_last_batch
 
     def task_begins(self, trainer: Trainer, batch_index: int = 0) -> bool:
         """Asked at the start of every training batch."""
@@ -74,10 +73,14 @@ class TaskBoundaries:
 
     def task_began_in_step(self, trainer: Trainer, batch_index: int) -> bool:
         """Asked before an update. A marker that changed during `training_step` may mean this batch or the next."""
-        readings, counts_now = self._read(trainer), self.may_change_in_step(trainer, batch_index)
-        self._left_by_validation = None
-        if readings in (self._readings, self._unrestored):
+        if not self._readings and batch_index > 0:
             return False
+        readings = self._read(trainer)
+        if readings in (self._readings, self._unrestored):
+            self._left_by_validation = None
+            return False
+        counts_now = not self._readings or self.may_change_in_step(trainer, batch_index)  # it may be set only now
+        self._left_by_validation = None
         if not (counts_now or trainer.is_last_batch or self._is_a_batch_ahead):
             warnings.warn(
                 "The task marker changed during training_step, so the next batch counts as the new task's first. If "
@@ -87,8 +90,10 @@ class TaskBoundaries:
         return counts_now and self._take(readings)
 
     def batch_ended(self, trainer: Trainer) -> None:
+        if not self._readings:
+            return
         self._after_batch, self._is_a_batch_ahead = self._read(trainer), False
-        if self._readings and trainer.num_training_batches == math.inf and not trainer.is_last_batch:
+        if trainer.num_training_batches == math.inf and not trainer.is_last_batch:
             # From a loader with no length, Lightning fetches a batch ahead, and the stream may be what sets the marker.
             before: list[Marker] = []
 
@@ -128,18 +133,14 @@ class TaskBoundaries:
     def _read(self, trainer: Trainer) -> list[Marker]:
         if self._task_fn is not None:
             return [plain_marker(self._task_fn(trainer, trainer.lightning_module))]
-        return [plain_marker(holder.current_task) for holder in _task_holders(trainer)]
+        values = [getattr(holder, "current_task", self) for holder in self._holders]
+        return [plain_marker(value) for value in values if value is not self]
 
     def _changed(self, readings: list[Marker]) -> Marker:
         """Of two sources, one may stand still, and one may give a name where the other counts."""
         earlier = self._readings if len(self._readings) == len(readings) else [None] * len(readings)
         changed = [now for now, before in zip(readings, earlier, strict=True) if now not in (before, None)]
         return next((one for one in changed if isinstance(one, str)), next(iter(changed), None))
-
-
-def _task_holders(trainer: Trainer) -> list[Any]:
-    holders = (getattr(trainer, "datamodule", None), trainer.lightning_module)
-    return [holder for holder in holders if hasattr(holder, "current_task")]
 
 
 def _computes_its_task(holder: Any) -> bool:

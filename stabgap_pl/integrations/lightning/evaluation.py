@@ -115,7 +115,7 @@ class PerIterationEvalCallback(TaskCallback, ContinuingCallback):
         self._rounds += trainer.reload_dataloaders_every_n_epochs > 0
         is_first_task = len(self.monitor.record.task_order) == self.options.pretrained_tasks + 1
         expects_more = self.monitor.run.expected_tasks > self.options.pretrained_tasks + 1
-        if is_first_task and expects_more and not self._boundaries.has_marker(trainer):
+        if is_first_task and expects_more and not self._boundaries.has_marker():
             reading = "All epochs of this fit count as one task. That is right if each task has its own fit."
             self.monitor.warn_once(f"{reading} {_HOW_TO_MARK}")
 
@@ -237,7 +237,7 @@ class PerIterationEvalCallback(TaskCallback, ContinuingCallback):
         if (ends := self._planned(trainer, "planned_task_ends")) is not None:
             return self.monitor.record.step + 1 in ends
         is_ending = trainer.is_last_batch or trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
-        return is_ending or self._boundaries.has_marker(trainer)
+        return is_ending or self._boundaries.has_marker()
 
     def _end_fit(self, trainer: Trainer) -> None:
         self._open(trainer)

@@ -1,4 +1,4 @@
-"""What format version 1 stored must open in every later release. Never regenerate these fixtures."""
+"""What each format version stored must open in every later release. Never regenerate these fixtures."""
 
 import json
 import shutil
@@ -14,6 +14,8 @@ from stabgap_pl.cli.main import main
 from stabgap_pl.sweep import worker
 from tests.models import Net, eval_sets, loader, trainer
 from tests.runs import ROOT, analyze, curves, error_of, fit, metrics
+
+FORMAT_2 = ROOT / "tests/fixtures/format_2"
 
 
 @pytest.fixture(autouse=True)
@@ -74,3 +76,24 @@ def test_the_callbacks_state_in_another_model():
 def test_a_later_version_or_an_edit_is_refused(change, named, capsys):
     Path("run/metrics.json").write_text(json.dumps(metrics("run") | change))
     assert named in error_of(capsys, "analyze", "run")
+
+
+@pytest.mark.filterwarnings("ignore:This run goes on in another environment")
+def test_version_2_with_another_order_two_metrics_and_a_changed_head(capsys):
+    stored = metrics(FORMAT_2 / "run")
+    assert analyze(capsys, FORMAT_2 / "run")["gaps"] == stored["gaps"]
+    losses = analyze(capsys, FORMAT_2 / "run", "--columns", *(f"loss_task_{task}" for task in (1, 2, 3)))
+    assert losses["gaps"] == stored["other_metrics"]["loss"]["gaps"]
+
+    model, sets = Net(), dict(zip("ABC", eval_sets(), strict=True))
+    model.network[2], model.current_task = torch.nn.Linear(16, 4), "B"
+    model.load_state_dict(torch.load(FORMAT_2 / "own_model.ckpt", weights_only=True)["state_dict"])
+    both = {"accuracy": "accuracy", "loss": "loss"}
+    callbacks = PerIterationEvalCallback(sets, dirpath="continued", metric=both), WeightAverageCallback(0.8)
+    for callback in callbacks:
+        callback.continue_from(FORMAT_2 / "own_model.ckpt")
+    trainer(*callbacks).fit(model, loader(1))
+    summary = metrics("continued")
+    assert (summary["status"], summary["task_order"], summary["setting"]) == ("finished", [3, 1, 2], {"method": "sgd"})
+    assert summary["gaps"][:1] == stored["gaps"]
+    assert [gap["boundary_change"] for gap in summary["gaps"][1:]] == [0, 0]

@@ -67,11 +67,10 @@ def variants():
 
 
 def monitor():
-    rows = []
-    for steps in (SMALL, LARGE // 2):
-        ours, by_hand = (call("subjects.plain_cnn", steps=steps, by_hand=by_hand) for by_hand in (False, True))
-        rows.append([f"{steps} steps", *map(milliseconds, (ours, by_hand)), f"{by_hand.value / ours.value:.2f}x"])
-    show("GapMonitor on a CNN in a plain loop", ["", "ms", "by hand, ms", "speed-up"], rows)
+    rows = [
+        [f"3 x {n:,} samples", f"{call('subjects.monitor_against_hand', samples=n).value:.2f}x"] for n in (200, 2000)
+    ]
+    show("GapMonitor.step against a hand-written evaluation of a CNN", ["", "speed-up"], rows)
     rows = [[f"{tasks} tasks", f"{call('subjects.many_tasks', tasks=tasks).value:.2f}"] for tasks in (10, 100)]
     show("The metrics at all switches of a run", ["", "seconds"], rows)
 

@@ -1,6 +1,8 @@
 """stabgap's side of each comparison. Each function returns seconds a step."""
 
 import time
+from statistics import median
+from timeit import timeit
 
 import numpy as np
 import torch
@@ -79,23 +81,18 @@ def foreign_cnn(steps, by_hand=False):
     return (_marks[1] - _marks[0]) / (steps - 1)
 
 
-def plain_cnn(steps, by_hand=False):
-    """The same CNN and evaluation in a plain loop."""
+def monitor_against_hand(samples):
+    """Not a time, but the speed-up of `GapMonitor.step` on that CNN. The two take turns, as processes vary too much."""
     images, labels = load_mnist("test")
-    sets = [TensorDataset(images.rot90(turns, (2, 3)).contiguous() / 255, labels) for turns in range(3)]
-    model, own = SmallCNN(), HandWrittenEvaluation(sets)
-    optimizer, start = torch.optim.SGD(model.parameters(), lr=0.05), time.perf_counter()
-    monitor = None if by_hand else GapMonitor(model, sets)
-    for one in sets:
-        if monitor:
-            monitor.begin_task()
-        for chosen in torch.randint(len(one), (steps // 3, 128)):
-            optimizer.zero_grad()
-            inputs, targets = one[chosen]
-            functional.cross_entropy(model(inputs), targets).backward()
-            optimizer.step()
-            monitor.step() if monitor else own.on_train_batch_end(None, model)
-    return (time.perf_counter() - start) / steps
+    sets = [TensorDataset(images[:samples].rot90(k, (2, 3)).contiguous() / 255, labels[:samples]) for k in range(3)]
+    model, by_hand = SmallCNN(), HandWrittenEvaluation(sets)
+    with GapMonitor(model, sets) as monitor:
+        monitor.begin_task()
+        ratios = [
+            timeit(lambda: by_hand.on_train_batch_end(None, model), number=1) / timeit(monitor.step, number=1)
+            for _ in range(100)
+        ]
+    return median(ratios)
 
 
 def many_tasks(tasks):

@@ -36,9 +36,9 @@ def describe(outside_inputs: list[str]) -> tuple[dict[str, Any], dict[str, str]]
         return environment, fingerprints
 
 
-def check(family: list[Setting]) -> list[Checked]:
+def check(alike: list[Setting]) -> list[Checked]:
     with _worker() as worker:
-        return list(worker.check_family(family))
+        return list(worker.check_together(alike))
 
 
 def run_singly(jobs: list[Job]) -> list[Outcome]:
@@ -48,7 +48,7 @@ def run_singly(jobs: list[Job]) -> list[Outcome]:
 
 def run_stacked(jobs: list[Job]) -> list[Outcome]:
     with _worker() as worker:
-        return list(worker.run_family(jobs))
+        return list(worker.run_together(jobs))
 
 
 def time_run(setting: Setting) -> tuple[float, float]:

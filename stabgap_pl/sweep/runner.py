@@ -71,12 +71,14 @@ class Runner:
         """For each setting, why it cannot run."""
         identities = self.identities(settings)
         unchecked = {id(s): name for s, name in zip(settings, identities, strict=True) if name not in self._checked}
-        families = _in_families((s for s in settings if id(s) in unchecked), lambda s: s, _SETTINGS_CHECKED_AT_ONCE)
+        groups = _grouped_by_shared_part(
+            (s for s in settings if id(s) in unchecked), lambda s: s, _SETTINGS_CHECKED_AT_ONCE
+        )
         if len(unchecked) > _SETTINGS_CHECKED_AT_ONCE:
             print(f"Checking {len(unchecked):,} settings ...", file=sys.stderr)
         errors, messages = {}, set()
-        for family, future in self.workers.completed(jobs.check, families):
-            for setting, result in zip(family, future.result(), strict=True):
+        for alike, future in self.workers.completed(jobs.check, groups):
+            for setting, result in zip(alike, future.result(), strict=True):
                 messages |= set(result.warnings)
                 errors[id(setting)] = result.error
                 if result.error is None:
@@ -123,7 +125,7 @@ class Runner:
             self._progress.refresh()
         if self._engine.name == "stacked":
             size = min(self._engine.stack_size, -(-len(missing) // self.workers.size))
-            function, batches = jobs.run_stacked, _in_families(missing, lambda job: job.setting, size)
+            function, batches = jobs.run_stacked, _grouped_by_shared_part(missing, lambda job: job.setting, size)
         else:
             function, batches = jobs.run_singly, [[job] for job in missing]
         for batch, future in self.workers.completed(function, batches):
@@ -156,8 +158,10 @@ def _result_row(group: Group, run: Run) -> dict[str, Any]:
     return run.metrics | group.values | {"seed": run.seed, "stage": group.stage, "run": f"runs/{run.folder.name}"}
 
 
-def _in_families(items: Iterable[Item], setting_of: Callable[[Item], Setting], size: int) -> list[list[Item]]:
-    families = defaultdict(list)
+def _grouped_by_shared_part(
+    items: Iterable[Item], setting_of: Callable[[Item], Setting], size: int
+) -> list[list[Item]]:
+    groups = defaultdict(list)
     for item in items:
-        families[setting_of(item).family].append(item)
-    return [family[start : start + size] for family in families.values() for start in range(0, len(family), size)]
+        groups[setting_of(item).shared_part].append(item)
+    return [alike[start : start + size] for alike in groups.values() for start in range(0, len(alike), size)]

@@ -29,7 +29,7 @@ class Setting:
         }
 
     @property
-    def family(self) -> str:
+    def shared_part(self) -> str:
         """Equal for settings that differ only in the values of their schedule overrides."""
         return digest([self.base, self.overrides | dict.fromkeys(self.schedule_overrides)])
 

@@ -36,10 +36,10 @@ def describe(outside_inputs: list[str]) -> tuple[dict[str, Any], dict[str, str]]
     return described | {"stabgap": version("stabgap")}, {name: fingerprint(name) for name in outside_inputs}
 
 
-def check_family(family: list[Setting]) -> list[Checked]:
+def check_together(alike: list[Setting]) -> list[Checked]:
     """Build the first valid setting in full; the others differ from it only in their schedule."""
     results, variants = [], None
-    for setting in family:
+    for setting in alike:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", UserWarning)
             try:
@@ -66,7 +66,7 @@ def run(job: Job) -> Outcome:
         return Outcome(error=traceback.format_exc())
 
 
-def run_family(jobs: list[Job]) -> list[Outcome]:
+def run_together(jobs: list[Job]) -> list[Outcome]:
     """Train as one stacked model the jobs that allow it, and the others one by one."""
     variants = ScheduleVariants(_checked_experiment(jobs[0].setting))
     experiment = variants.experiment
@@ -90,7 +90,7 @@ def time_run(setting: Setting) -> tuple[float, float]:
     seconds, steps = [], []
     for steps_per_task in _STEPS_TIMED:
         short = replace(setting, overrides=setting.overrides | {"data.steps_per_task": steps_per_task})
-        steps.append(check_family([short])[0].steps)
+        steps.append(check_together([short])[0].steps)
         start = time.perf_counter()
         run(Job(short, 0, "timing"))
         seconds.append(time.perf_counter() - start)

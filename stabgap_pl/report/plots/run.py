@@ -100,7 +100,11 @@ def draw_close_up(ax: Axes, curves: Curves, gaps: list[Gap]) -> None:
     ax.legend(handles, labels, loc="lower right", fontsize=8, handlelength=1, frameon=False, borderaxespad=0)
     mark_switches(ax, (switch,))
     ax.xaxis.set_major_locator(MaxNLocator(4, integer=True))
-    ax.set(title=f"Switch to task {gaps[0]['train_task']}", xlim=(first, last), xlabel="Step")
+    task = gaps[0]["train_task"]
+    is_named = curves.task_names[task - 1 : task] not in ((), (f"task_{task}",))
+    ax.set(
+        title=f"Switch to {task_name(curves, task) if is_named else f'task {task}'}", xlim=(first, last), xlabel="Step"
+    )
     if ax.get_subplotspec().is_first_col():  # type: ignore[union-attr]
         ax.set_ylabel(score_label(curves.measure))
 

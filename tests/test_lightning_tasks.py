@@ -409,6 +409,21 @@ def test_a_skipped_last_step_is_scored_under_the_datamodule_of_its_time(plain):
     assert metrics(".")["final_accuracy"][0][0] == plain[6, 0]
 
 
+def test_a_skipped_last_step_is_scored_in_its_own_epoch_and_forward_may_log(plain):
+    class ByItsEpoch(TaskPerEpoch):
+        def forward(self, inputs):
+            self.log("calls", 1.0)
+            return super().forward(inputs) * (1 if self.training or self.current_epoch == 0 else -1)
+
+    callbacks = pair(every_n_steps=4, task_fn=lambda trainer, _: trainer.current_epoch)
+    (one := trainer(*callbacks, max_epochs=2, reload_dataloaders_every_n_epochs=1)).fit(ByItsEpoch())
+    assert (metrics(".")["final_accuracy"][0][0], one.current_epoch, one.callback_metrics["calls"]) == (
+        plain[6, 0],
+        2,
+        1,
+    )
+
+
 def test_a_checkpoint_between_evaluations_has_its_steps_scores(plain):
     saving = ModelCheckpoint(".", "{step}", every_n_train_steps=3, save_top_k=-1)
     trainer(pair(every_n_steps=99, dirpath="a")[0], saving, enable_checkpointing=True).fit(Net(), loader(0))

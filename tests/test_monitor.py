@@ -3,13 +3,17 @@
 import copy
 import subprocess
 import sys
+from collections import defaultdict
 from enum import Enum
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils.parametrize import register_parametrization, remove_parametrizations
+from torchmetrics import AUROC
 
 from stabgap_pl import GapMonitor
 from stabgap_pl.cli.main import main
@@ -240,6 +244,55 @@ def test_a_skipped_last_step_is_scored_with_the_variables_of_its_time(plain):
     assert (signs, scale) == ([1, -1], -1)
     assert monitor.curves.at(1, 6) == plain[6, 0]
     assert monitor.curves.at(1, 12) < plain[12, 0] == monitor.summary["start_scores"][2][0]
+
+
+SIGN = 1
+
+
+@torch.no_grad()
+def decorated(model, batch, task_index):
+    return model(batch[0]) * SIGN, batch[1]
+
+
+class Predictor:
+    def __call__(self, model, batch, task_index):
+        return model(batch[0]) * SIGN, batch[1]
+
+
+class Signed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.array, self.tensors, self.config = np.ones(1), [torch.ones(1)], SimpleNamespace(sign=1)
+        self.table, self.metric = defaultdict(lambda: 1), AUROC("binary")
+
+    def forward(self, inputs):
+        return inputs * self.array.item() * self.tensors[0] * self.config.sign * self.table["sign"]
+
+
+CHANGES = {
+    "global": lambda model: globals().update(SIGN=-1),
+    "array": lambda model: model[1].array.fill(-1),
+    "tensors": lambda model: model[1].tensors[0].neg_(),
+    "config": lambda model: setattr(model[1].config, "sign", -1),
+    "table": lambda model: model[1].table.update(sign=-1),
+    "merged": lambda model: remove_parametrizations(model[0], "weight").weight.data.neg_(),
+}
+
+
+@pytest.mark.parametrize(
+    ("change", "predict_fn"),
+    [*((name, decorated) for name in CHANGES), ("global", Predictor()), ("global", Predictor().__call__)],
+)
+def test_whatever_changes_a_skipped_last_step_is_scored_as_it_was(change, predict_fn, plain, monkeypatch):
+    monkeypatch.setitem(globals(), "SIGN", 1)
+    model = network(Signed())
+    register_parametrization(model[0], "weight", nn.Identity())
+    monitor = GapMonitor(model, eval_sets(), predict_fn=predict_fn, every_n_steps=5)
+    monitor.begin_task()
+    learn(model, loader(0), monitor)
+    CHANGES[change](model)
+    monitor.begin_task()
+    assert monitor.curves.at(1, 6) == plain[6, 0] != monitor.summary["start_scores"][1][0]
 
 
 def test_branches_from_one_state_are_all_reported(capsys):

@@ -17,7 +17,7 @@ from torch.utils.data import (
     TensorDataset,
     WeightedRandomSampler,
 )
-from torchmetrics import Accuracy, F1Score, PearsonCorrCoef
+from torchmetrics import AUROC, Accuracy, F1Score, PearsonCorrCoef
 from torchmetrics.classification import MultilabelCoverageError
 from torchmetrics.text import Perplexity
 
@@ -102,6 +102,31 @@ def test_what_predict_fn_sets_on_the_model_is_put_back():
     model.head = "own"
     GapMonitor(model, eval_sets(), predict_fn=predict).begin_task()
     assert (model.head, model.training, model[1].training, model[1].num_batches_tracked) == ("own", True, False, 0)
+
+
+class Remembering(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("last", torch.zeros(1))
+        self.calls = 0
+
+    def forward(self, inputs):
+        self.last, self.calls = inputs.mean()[None], self.calls + 1
+        return inputs
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_scripted_modules_metrics_and_read_only_weights_are_left_as_they_were():
+    def predict(model, batch, task_index):
+        model[2].own.update(batch[0][:, 0], batch[1] % 2)
+        return model(batch[0]), batch[1]
+
+    model = network(torch.jit.script(Remembering()))
+    np.save("bias.npy", model[0].bias.detach().numpy())
+    model[0].bias = nn.Parameter(torch.from_numpy(np.load("bias.npy", mmap_mode="r")), requires_grad=False)
+    model[2].own = AUROC("binary")
+    GapMonitor(model, eval_sets(), predict_fn=predict).begin_task()
+    assert (model[1].calls, model[1].last.item(), model[1].training, model[2].own.preds) == (0, 0, True, [])
 
 
 def test_a_model_that_depends_on_its_batch_gets_shuffled_batches():

@@ -10,7 +10,7 @@ from lightning.pytorch import Trainer
 
 from stabgap_pl.core.host import Average, Host, ScalarLog, Value
 from stabgap_pl.errors import InputError
-from stabgap_pl.integrations.lightning.internals import is_a, overrides
+from stabgap_pl.integrations.lightning.internals import epoch_counter, is_a, overrides
 
 
 class LightningHost(Host):
@@ -27,7 +27,7 @@ class LightningHost(Host):
         self.changes_batches_on_device = self._is_overridden("on_after_batch_transfer")
         self.device = trainer.strategy.root_device
         self.knows_task_ends = hasattr(self._datamodule, "planned_task_ends")
-        self.state_holders = (self._datamodule, getattr(average, "callback", None))
+        self.state_holders = (self._datamodule, getattr(average, "callback", None), epoch_counter(trainer))
         self._after_transfer = self._hook("on_after_batch_transfer")
         log_dir = trainer.log_dir  # every process has to ask
         # MLflow's folder is its file store, where it would take any folder of ours for an experiment.
@@ -56,13 +56,17 @@ class LightningHost(Host):
 
     @contextmanager
     def evaluating(self, device: torch.device) -> Iterator[None]:
-        stage = self._trainer.state.stage
+        stage, own = self._trainer.state.stage, vars(self._trainer.lightning_module)
+        log = own.get("log")
         try:
             self._trainer.validating = True  # transfer hooks ask this before they augment
+            own["log"] = _log_nothing  # a step that training shares may log, and only training's values belong there
             with super().evaluating(device):
                 yield
         finally:
-            self._trainer.state.stage = stage
+            self._trainer.state.stage, own["log"] = stage, log
+            if log is None:
+                del own["log"]
 
     def predicting(self) -> AbstractContextManager[Any]:
         return self._trainer.precision_plugin.val_step_context()
@@ -93,6 +97,10 @@ class LightningHost(Host):
     def _hook(self, name: str) -> Any:
         """As in Lightning's own loops, the datamodule's hook wins over the module's."""
         return getattr(self._datamodule if overrides(self._datamodule, name) else self._trainer.lightning_module, name)
+
+
+def _log_nothing(*_: Any, **__: Any) -> None:
+    pass
 
 
 def is_smoke_test(trainer: Trainer) -> bool:

@@ -64,6 +64,11 @@ def drop_queued_actions(trainer: Trainer) -> None:
                 value.remove()
 
 
+def epoch_counter(trainer: Trainer) -> object:
+    """The object whose attributes `current_epoch` reads."""
+    return trainer.fit_loop.epoch_progress.current
+
+
 def is_a(value: object, *class_names: str) -> bool:
     """By name, since each of Lightning's two packages has its own copy of every class."""
     return any(cls.__name__ in class_names and "lightning" in cls.__module__ for cls in type(value).__mro__)

@@ -1,6 +1,7 @@
 """Driving the real command line in-process, and reading what it wrote."""
 
 import json
+from importlib.metadata import version
 from pathlib import Path
 
 import pandas as pd
@@ -10,6 +11,7 @@ from stabgap_pl.cli.main import main
 
 ROOT = Path(__file__).parents[1]
 CONFIGS = ROOT / "configs"
+IS_LIGHTNING_2_4 = version("lightning").startswith("2.4.")
 SMALL = [
     "--data.steps_per_task=12",
     "--data.batch_size=32",

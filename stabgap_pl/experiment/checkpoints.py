@@ -40,7 +40,7 @@ class SavedRun:
             raise InputError(f"Cannot read {path}: it is truncated, damaged or not a checkpoint.") from error
         if not isinstance(checkpoint, dict) or _KEY not in checkpoint:
             raise InputError(f"{path} is not a checkpoint of `stabgap fit`.")
-        return cls(path, formats.FIT.read(checkpoint[_KEY], path)["config"], checkpoint["global_step"])
+        return cls(path, _for_any_torch(formats.FIT.read(checkpoint[_KEY], path)["config"]), checkpoint["global_step"])
 
     def defaults(self, keep_callbacks: bool) -> dict[str, Any]:
         """The config, less what only told the last process when to stop, and what only another Lightning has."""
@@ -49,7 +49,7 @@ class SavedRun:
         return self.config | {"trainer": {k: v for k, v in self.config["trainer"].items() if k in kept}}
 
     def refuse_changes(self, config: dict[str, Any], keys: tuple[str, ...]) -> None:
-        saved, now = flatten(self.config), flatten(config)
+        saved, now = flatten(self.config), flatten(_for_any_torch(config))
         saved["data.root"] = now["data.root"]  # the same data may lie elsewhere on this machine
         changed = [key for key in saved | now if key.startswith(keys) and saved.get(key) != now.get(key)]
         if changed:
@@ -59,6 +59,17 @@ class SavedRun:
                 f"{key} is {now.get(key)}, but {self.path} was trained with {saved.get(key)}{more}. "
                 "With --ckpt_path alone, the checkpoint's own config is used."
             )
+
+
+def _for_any_torch(config: Any) -> Any:
+    """Without `verbose`, which torch's schedulers took until 2.6, so that a run can go on under another torch."""
+    if isinstance(config, list):
+        return [*map(_for_any_torch, config)]
+    if not isinstance(config, dict):
+        return config
+    if str(config.get("class_path")).startswith("torch.optim.") and "init_args" in config:
+        config = config | {"init_args": {key: value for key, value in config["init_args"].items() if key != "verbose"}}
+    return {key: _for_any_torch(value) for key, value in config.items()}
 
 
 class ExactResume(Callback):

@@ -43,7 +43,7 @@ class WeightAverageCallback(ContinuingCallback):
         self.decay = decay
         self.allow_new_module = allow_new_module
         self._in_use = ExitStack()
-        self._of_checkpoint: WeightAverage | None = None
+        self._saved_states: dict[str, Any] | None = None
         self._counts_updates = False
         self.reset()
 
@@ -84,7 +84,7 @@ class WeightAverageCallback(ContinuingCallback):
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
         checks.check_strategy(trainer)
-        self._of_checkpoint, self._has_weights_only = None, True
+        self._saved_states = None
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         check_model(pl_module)
@@ -102,19 +102,15 @@ class WeightAverageCallback(ContinuingCallback):
             internals.after_batch_end(trainer, lambda: self._average.catch_up(pl_module), first=True)
 
     def on_test_start(self, trainer: Any, pl_module: Any) -> None:
-        is_own = self._belongs_to(pl_module)
+        if self.decay is None:
+            return
         if trainer.ckpt_path is None:
-            average = self._average if is_own else None
-        elif self._has_weights_only and self._average.updates:
-            raise InputError(
-                "A checkpoint saved with save_weights_only has no average. Save whole checkpoints, or use a Trainer "
-                "without the WeightAverageCallback for the weights that were being trained."
-            )
+            average = self._average if self._belongs_to(pl_module) else None
         else:  # the weights are the checkpoint's now, so only its average fits them
-            average = self._of_checkpoint
+            average = self._average_in_checkpoint(trainer)
             if average is not None and (self._module is pl_module or self._module is None):
                 self._average, self._module = average, pl_module
-        if average is not None and self.decay is not None:
+        if average is not None:
             self._in_use.enter_context(average.applied(pl_module))
 
     def on_test_end(self, trainer: Any, pl_module: Any) -> None:
@@ -129,9 +125,7 @@ class WeightAverageCallback(ContinuingCallback):
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(trainer, pl_module, checkpoint)
-        self._has_weights_only = False  # Lightning skips this hook for such a checkpoint
-        if not self._is_fitting and (state := checkpoint["callbacks"].get(self.state_key)):
-            self._of_checkpoint = self._read(state)
+        self._saved_states = None if self._is_fitting else checkpoint["callbacks"]
 
     def state_dict(self) -> dict[str, Any]:
         state = self._average.state_dict(self._module)
@@ -140,6 +134,17 @@ class WeightAverageCallback(ContinuingCallback):
     def restore(self, state: Mapping[str, Any]) -> None:
         self.reset()
         self._average = self._read(state)
+
+    def _average_in_checkpoint(self, trainer: Trainer) -> WeightAverage | None:
+        states, self._saved_states = self._saved_states, None
+        if states is None:  # Lightning 2.4 shows callbacks the checkpoint only in a fit
+            states = trainer.strategy.load_checkpoint(str(trainer.ckpt_path)).get("callbacks")
+        if states is None and self._average.updates:
+            raise InputError(
+                "A checkpoint saved with save_weights_only has no average. Save whole checkpoints, or use a Trainer "
+                "without the WeightAverageCallback for the weights that were being trained."
+            )
+        return self._read(states[self.state_key]) if states and self.state_key in states else None
 
     def _read(self, state: Mapping[str, Any]) -> WeightAverage:
         average = WeightAverage(self.decay or 0)

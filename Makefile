@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 PYTEST_FLAGS ?= -q -n 2 --dist worksteal
 
-.PHONY: run board test test-integrations test-floors lint bench reproduce results install
+.PHONY: run board test test-integrations test-floors lint bench reproduce results seal install
 
 run: $(INSTALLED)
 	$(BIN)/stabgap fit --config configs/constant.yaml
@@ -48,6 +48,10 @@ reproduce: $(INSTALLED)
 
 results: $(INSTALLED)
 	$(BIN)/python -m reproduction publish $(FROM)
+
+# Declares that the package's code, as it is now, gives the results of RESULTS_VERSION. See docs/code.md.
+seal: $(INSTALLED)
+	$(BIN)/python -m stabgap_pl.experiment.own_code
 
 install: $(INSTALLED)
 

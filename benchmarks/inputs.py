@@ -48,6 +48,6 @@ def finished_sweep(config, out, run):
     spec, folder = SweepSpec(Path(config), {}, {}, None), SweepFolder(Path(out))
     files = {name: Path(run, name).read_bytes() for name in ("config.yaml", "curves.csv", "metrics.json")}
     folder.path.mkdir()
-    runner = Runner(folder, local_workers(0, 1, 1), Engine(), spec.rank_by, tqdm(disable=True))
-    for job in runner.missing(spec.grid_settings(), spec.seeds):
-        folder.save_run(job.name, files)
+    runner = Runner(folder, local_workers(0, 1, 1, {"cpu"}), Engine(), spec.rank_by, tqdm(disable=True))
+    for missing in runner.enlist(spec.grid_settings(), spec.seeds, "grid")[1]:
+        folder.save_run(missing.job.name, files)

@@ -10,24 +10,24 @@ import pandas as pd
 from reproduction.runs import POOLED_METRICS
 from stabgap_pl.errors import InputError
 from stabgap_pl.metrics.curves import Curves
-from stabgap_pl.metrics.gaps import measure_gap, recovery_by_name
+from stabgap_pl.metrics.gaps import flat_measures, measure_gap
 from stabgap_pl.metrics.statistics import mean_curve, mean_lr
 from stabgap_pl.metrics.summary import THESIS_WINDOW, summarize
-from stabgap_pl.report.collect import collect, config_of
+from stabgap_pl.report.collect import collect
 from stabgap_pl.report.groups import Group, Run
-from stabgap_pl.storage.runs import read_curves
+from stabgap_pl.storage.configs import flatten, read_run_config
 
 RUNS_FILE = "runs.csv"
 MEAN_CURVES_FILE = "mean_curves.csv"
 
 _RUN_METRICS = ("mean_final_accuracy", "mean_height", "objective", "smoothed_objective", "min_acc", "mean_steps_to_90")
-_GAP_METRICS = ("height", "time_to_min", "drop_slope", "auc_loss")
+_GAP_METRICS = ("height", "time_to_min", "drop_slope", "auc_loss", "recovery_")
 _PARTS_WITH_CURVES = ("comparison", "ema")
 
 
 def export(study: Path, out: Path) -> None:
     """`study` has a sweep folder for each part. Runs that are yet to end are skipped."""
-    groups, _ = collect([study])
+    groups = collect([study]).groups
     rows = [row for group in groups for row in _rows(group)]
     curves = [_mean_curves(group) for group in groups if group.source in _PARTS_WITH_CURVES and group.finished]
     if not curves:
@@ -38,7 +38,7 @@ def export(study: Path, out: Path) -> None:
 
 def _rows(group: Group) -> Iterator[dict[str, Any]]:
     ended = [run for run in group.runs if run.status in ("finished", "diverged")]
-    config = config_of(ended[0]) if ended else {}
+    config = flatten(read_run_config(ended[0].folder)) if ended else {}
     is_constant = "model.lr_scheduler.class_path" not in config
     for run in ended:
         environment = run.metrics["environment"]
@@ -56,7 +56,7 @@ def _rows(group: Group) -> Iterator[dict[str, Any]]:
 
 def _measurements(run: Run) -> dict[str, Any]:
     """Over the whole task, whatever window the sweep stored, unless the name says otherwise."""
-    curves = read_curves(run.folder, run.metrics)
+    curves = run.curves()
     whole, early = summarize(curves), summarize(curves, window=THESIS_WINDOW)
     row = {name: whole[name] for name in _RUN_METRICS}
     row |= {f"{name}_first_100": early[name] for name in ("mean_height", "smoothed_objective")}
@@ -73,7 +73,7 @@ def _measurements(run: Run) -> dict[str, Any]:
 
 
 def _flat(gap: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: gap[name] for name in _GAP_METRICS} | recovery_by_name(gap)
+    return {name: value for name, value in flat_measures(gap).items() if name.startswith(_GAP_METRICS)}
 
 
 def _from_earlier_references(curves: Curves, train_task: int) -> "pd.Series[float]":
@@ -86,7 +86,7 @@ def _from_earlier_references(curves: Curves, train_task: int) -> "pd.Series[floa
 
 
 def _mean_curves(group: Group) -> pd.DataFrame:
-    runs = [read_curves(run.folder, run.metrics) for run in group.finished]
+    runs = [run.curves() for run in group.finished]
     columns = {f"task_{task}": mean_curve(runs, task) for task in range(1, len(runs[0].task_names) + 1)}
     columns["lr"] = mean_lr(runs)
     table = pd.DataFrame({name: pd.Series(mean, steps) for name, (steps, mean, _) in columns.items()})

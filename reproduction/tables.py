@@ -8,7 +8,7 @@ import pandas as pd
 
 from reproduction.cells import THESIS_RUNS, TITLES, Cell, Comparison, Sample, compare, pool, values_of
 from reproduction.runs import GRID_RANKINGS, POOLED_METRICS, constant_runs, finished, of_schedule, table_1_rows
-from stabgap_pl.report.cells import mean_and_deviation
+from stabgap_pl.report import cells
 from stabgap_pl.report.table import Table
 
 _SUMMARY = {
@@ -139,7 +139,7 @@ def _summary(runs: pd.DataFrame) -> list[str]:
 
 
 def _mean(runs: pd.DataFrame, column: str) -> str:
-    return mean_and_deviation(values_of(finished(runs), column))
+    return cells.Cell(values_of(finished(runs), column)).text
 
 
 def _count(runs: pd.DataFrame) -> str:

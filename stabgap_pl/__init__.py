@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from stabgap_pl.recipes.schedulers import ChainedSchedule as ChainedSchedule
     from stabgap_pl.recipes.schedulers import IncreaseLROnPlateau as IncreaseLROnPlateau
     from stabgap_pl.recipes.schedulers import SequentialSchedule as SequentialSchedule
+    from stabgap_pl.report.frames import load as load
 
 # Imported on first use, so that commands which only read results never load torch.
 _HOMES = {
@@ -33,6 +34,7 @@ _HOMES = {
     "SmallCNN": "recipes.networks",
     "TaskStreamDataModule": "data.datamodule",
     "WeightAverageCallback": "integrations.lightning.weight_average",
+    "load": "report.frames",
 }
 __all__ = list(_HOMES)
 

@@ -17,8 +17,8 @@ class Purpose(IntEnum):
     REPLAY_ORDER = 6
     HOLDOUT = 7
     TEST_SPLIT = 8
-    BOOTSTRAP = 9
     MODEL_DRAWS = 10
+    SEARCH = 11
 
 
 def given_seed() -> int | None:

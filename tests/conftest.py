@@ -21,10 +21,11 @@ def plain():
 
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):
-    """Each test has its own working folder, and leaves no seed or thread count behind."""
+    """Each test has its own working folder, and leaves no seed, thread count or choice of kernels behind."""
     monkeypatch.chdir(tmp_path)
     environment, threads = dict(os.environ), torch.get_num_threads()
     yield
     os.environ.clear()
     os.environ.update(environment)
     torch.set_num_threads(threads)
+    torch.use_deterministic_algorithms(False)

@@ -7,10 +7,9 @@ from hypothesis import strategies as st
 
 from stabgap_pl.errors import InputError
 from stabgap_pl.metrics import gaps
-from stabgap_pl.metrics.curves import Curves, Measure, default_task_names
+from stabgap_pl.metrics.curves import Curves, Measure, default_task_names, largest_fall
 from stabgap_pl.metrics.gaps import measure_gap
 from stabgap_pl.metrics.registry import RUN_METRICS
-from stabgap_pl.metrics.stability import largest_fall
 from stabgap_pl.metrics.summary import Summarizer, summarize
 
 # Three tasks of two steps each. The 99s come before their task arrives, and must never be read.
@@ -46,10 +45,16 @@ def test_three_tasks_by_hand():
             "wc_acc": 71 / 3 + 68 * 2 / 3,
             "wf10": 34 / 3,
             "wf100": 34 / 3,
-            "wp10": (80 + 70 + 41) / 3,
-            "wp100": (80 + 70 + 41) / 3,
+            "wp10": (80 + 30 + 21) / 3,
+            "wp100": (80 + 30 + 21) / 3,
             "anytime_accuracy": (50 + 90 + 65 + 80 + 62 + 82) / 6,
             "mean_steps_to_90": None,
+            "mean_lasting_drop": 10 / 3,
+            "mean_transient_drop": (10 + 20 + 4) / 3,
+            "mean_sustained_height": None,
+            "learning_accuracy": (90 + 80 + 71) / 3,
+            "forgetting": (5 - 10) / 2,
+            "backward_transfer": (-5 + 10) / 2,
         }
     )
 
@@ -198,9 +203,11 @@ def test_summing_up_stretch_by_stretch_equals_all_at_once(stretches, higher_is_b
     for count in range(1, len(ends) + 1):
         so_far = replace(whole, task_ends=ends[:count])
         assert growing.summarize(so_far) == summarize(so_far, window=2)
-    worst = [
-        largest_fall(whole.measure.sign * whole.scores[whole.arrival_of(t) :, t - 1], 100) for t in whole.seen_by(99)
-    ]
+    worst = []
+    for task in whole.seen_by(99):
+        first = whole.first_stretch_of(task)
+        skipped = first > 1 and whole.end_of(first) > whole.start_of(first)
+        worst.append(largest_fall(whole.measure.sign * whole.scores[whole.start_of(first) + skipped :, task - 1], 100))
     assert growing.summarize(whole)["wf100"] == pytest.approx(np.mean(worst))
 
 
@@ -209,4 +216,54 @@ def test_each_gap_is_measured_once_as_a_run_grows(monkeypatch):
     monkeypatch.setattr(gaps, "measure_gap", lambda *args: calls.append(1) or measure_gap(*args))
     for count in [*range(1, 21), 19, 20]:  # the last task is taken up again
         growing.summarize(make(np.ones((20, 41)), tuple(range(2, 2 * count + 1, 2))))
-    assert len(calls) == 2 * (190 + 19)  # plain and smoothed
+    assert len(calls) == 190 + 19
+
+
+@pytest.mark.parametrize(("values", "lasting"), [([90, 70, 85], 5), ([90, 70, 95], 0), ([90, 80, 70], 20)])
+def test_a_height_is_a_lasting_and_a_transient_part(values, lasting):
+    for result in (gap(values), gap([-value for value in values], sign=-1)):
+        assert (result["lasting_drop"], result["transient_drop"]) == (lasting, 20 - lasting)
+    assert gap([90, 88, 50], window=1)["lasting_drop"] == 2
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_one_bad_step_is_no_sustained_height_and_may_be_noise(sign):
+    def measured(after, window=None):
+        before = [*[95] * 5, *[0] * 5, 91, 92, 89, 90, 90, 90, 93, 91, 90, 92, 90]  # only the second half counts
+        curves = make([[sign * value for value in before + after]], (20, 20 + len(after)), higher_is_better=sign > 0)
+        (found,) = summarize(curves, window=window)["gaps"]
+        return [found[key] for key in ("height", "sustained_height", "noise_floor", "within_noise")]
+
+    assert measured([91, 85.5, 91, 91, 91, 92]) == [4.5, 0, 3, True]
+    assert measured([91, 70, 91, 91, 91, 92]) == [20, 0, 3, False]
+    assert measured([91, 91, 91, 80, 70, 82, 84, 91]) == [20, 9, 3, False]
+    assert measured([91, 91, 91, 80, 70, 82, 84, 91], window=6) == [20, 9, 3, False]
+    assert measured([91, 91, 91, 80, 70, 82, 84, 91], window=5) == [20, 0, 3, False]
+    assert measured([70, 70, 70, 70]) == [20, None, 3, False]
+
+
+def test_the_noise_floor_looks_back_100_steps_and_needs_10_evaluations():
+    values = np.full(502, 90.0)
+    values[[398, 420]] = 99, 92
+    assert summarize(make([values], (500, 501)))["gaps"][0]["noise_floor"] == 2
+    (sparse,) = summarize(make([values[:27]], (500, 520), steps=range(0, 540, 20)))["gaps"]
+    assert (sparse["noise_floor"], sparse["within_noise"]) == (None, None)
+
+
+def test_a_sustained_height_reads_no_score_from_before_its_task_arrived():
+    found = summarize(make([[50] * 16, [99] * 8 + [50] * 8], (8, 10, 15)))["gaps"]
+    assert [gap["sustained_height"] for gap in found] == [None, 0, None]
+
+
+def test_forgetting_starts_from_the_best_task_end_and_transfer_from_the_tasks_own():
+    columns = [[0, 60, 80, 70], [0, 99, 50, 55], [0, 0, 99, 40]]
+    for sign in (1, -1):
+        summary = summarize(make(sign * np.array(columns), (1, 2, 3), higher_is_better=sign > 0))
+        assert [summary[key] for key in ("learning_accuracy", "forgetting", "backward_transfer")] == [sign * 50, 2.5, 7.5]
+
+
+@given(st.integers(1, 30), st.floats(0.01, 1))
+def test_smoothing_goes_by_steps_however_few_are_evaluated(stride, weight):
+    dense = make([[10] + [90] * 3 * stride], (3 * stride,))
+    sparse = make([[10, 90, 90, 90]], (3 * stride,), steps=range(0, 3 * stride + 1, stride))
+    np.testing.assert_allclose(sparse.smoothed(weight).scores, dense.smoothed(weight).scores[::stride])

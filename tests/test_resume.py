@@ -61,7 +61,7 @@ def test_real_signals_in_runs_started_together(tmp_path):
     assert [process.wait(120) for process in processes] == list(exit_codes.values())
     interrupted = list((tmp_path / "lightning_logs").iterdir())
     assert len(interrupted) == 3
-    alone = fit(*arguments, small=False)
+    alone = fit(*arguments, "--trainer.callbacks+=tests.signals.SignalOnce", small=False)
     for run in interrupted:
         assert metrics(run)["status"] == "running"
         assert curves(run).step.max() >= 17

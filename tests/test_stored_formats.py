@@ -9,9 +9,9 @@ import pandas as pd
 import pytest
 import torch
 
-from stabgap_pl import PerIterationEvalCallback, WeightAverageCallback
+from stabgap_pl import PerIterationEvalCallback, WeightAverageCallback, load
 from stabgap_pl.cli.main import main
-from stabgap_pl.sweep import worker
+from stabgap_pl.core.checks import describe_environment
 from tests.models import Net, eval_sets, loader, trainer
 from tests.runs import ROOT, analyze, curves, error_of, fit, metrics
 
@@ -23,9 +23,14 @@ def stored(isolated, tmp_path):
     shutil.copytree(ROOT / "tests/fixtures/format_1", tmp_path, dirs_exist_ok=True)
 
 
+def assert_has_all_of(gaps, stored):
+    assert [{key: gap[key] for key in old} for gap, old in zip(gaps, stored, strict=True)] == stored != []
+
+
 def test_a_run_folder(capsys):
     gaps = [gap | {"stretch": gap["train_task"], "boundary_change": None} for gap in metrics("run")["gaps"]]
-    assert analyze(capsys, "run")["gaps"] == gaps != []
+    assert_has_all_of(analyze(capsys, "run")["gaps"], gaps)
+    assert load("run").gaps.transient_drop.notna().all()
 
 
 @pytest.mark.filterwarnings("ignore:This run goes on in another environment")
@@ -41,15 +46,19 @@ def test_a_sweep(capsys):
     assert "2 settings and 2 runs. Left out of every mean: none." in capsys.readouterr().out
 
 
-def test_a_sweep_goes_on_without_training_its_runs_again(monkeypatch):
-    manifest, describe = json.loads(Path("sweep/sweep.json").read_text()), worker.describe
-    monkeypatch.setattr(worker, "describe", lambda names: (manifest["environment"], describe(names)[1]))
+def test_a_sweep_goes_on_without_training_its_runs_again():
+    for path in Path("sweep/runs").glob("*/metrics.json"):  # as if they had been made on this machine
+        here = describe_environment(torch.device("cpu"), processes=1) | {"threads": 1}
+        path.write_text(json.dumps(metrics(path.parent) | {"environment": here}))
     fixed = {"data.steps_per_task": 4, "eval.num_samples": 50, "model.network.hidden_sizes": [8]}
+    fixed["trainer.accelerator"] = "cpu"
     Path("more.yaml").write_text(json.dumps({"set": fixed, "grid": {"model.optimizer.init_args.lr": [0.1, 0.2, 0.3]}}))
     before = pd.read_csv("sweep/results.csv")
     assert main(["sweep", "--config=more.yaml", "--out=sweep", "--workers=0"]) == 0
-    assert pd.read_csv("sweep/results.csv")[:2].equals(before)
-    assert sorted(metrics(run)["format_version"] for run in Path("sweep/runs").iterdir()) == [1, 1, 2]
+    after, redefined = pd.read_csv("sweep/results.csv"), ["wf10", "wf100", "wp10", "wp100"]
+    assert after[before.columns][:2].drop(columns=redefined).equals(before.drop(columns=redefined))
+    assert after.learning_accuracy.notna().all()
+    assert sorted(metrics(run)["format_version"] for run in Path("sweep/runs").iterdir()) == [1, 1, 3]
     assert main(["report", "sweep", "--top=1"]) == 0
 
 
@@ -81,9 +90,10 @@ def test_a_later_version_or_an_edit_is_refused(change, named, capsys):
 @pytest.mark.filterwarnings("ignore:This run goes on in another environment")
 def test_version_2_with_another_order_two_metrics_and_a_changed_head(capsys):
     stored = metrics(FORMAT_2 / "run")
-    assert analyze(capsys, FORMAT_2 / "run")["gaps"] == stored["gaps"]
+    assert_has_all_of(analyze(capsys, FORMAT_2 / "run")["gaps"], stored["gaps"])
     losses = analyze(capsys, FORMAT_2 / "run", "--columns", *(f"loss_task_{task}" for task in (1, 2, 3)))
-    assert losses["gaps"] == stored["other_metrics"]["loss"]["gaps"]
+    assert_has_all_of(losses["gaps"], stored["other_metrics"]["loss"]["gaps"])
+    assert load(FORMAT_2 / "run", metric="loss").gaps.height.tolist() == [gap["height"] for gap in losses["gaps"]]
 
     model, sets = Net(), dict(zip("ABC", eval_sets(), strict=True))
     model.network[2], model.current_task = torch.nn.Linear(16, 4), "B"
@@ -95,5 +105,5 @@ def test_version_2_with_another_order_two_metrics_and_a_changed_head(capsys):
     trainer(*callbacks).fit(model, loader(1))
     summary = metrics("continued")
     assert (summary["status"], summary["task_order"], summary["setting"]) == ("finished", [3, 1, 2], {"method": "sgd"})
-    assert summary["gaps"][:1] == stored["gaps"]
+    assert_has_all_of(summary["gaps"][:1], stored["gaps"])
     assert [gap["boundary_change"] for gap in summary["gaps"][1:]] == [0, 0]

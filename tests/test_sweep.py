@@ -11,6 +11,7 @@ import yaml
 
 from stabgap_pl.cli.main import main
 from stabgap_pl.experiment.cli import Experiment
+from stabgap_pl.experiment.schedules import Variant
 from stabgap_pl.storage.configs import flatten
 from stabgap_pl.sweep import stacked, worker
 from stabgap_pl.sweep.spec import SweepSpec
@@ -224,10 +225,10 @@ def test_what_cannot_be_stacked_runs_singly():
 @pytest.mark.parametrize("key", ["eval.new_option", "data.new_option", "trainer.gradient_clip_val", "ema.decay"])
 def test_a_setting_that_the_stacked_engine_does_not_know_is_not_ignored(key):
     experiment = Experiment("fit", ["--trainer.accelerator=cpu"], headless=True)
-    member, defaults = stacked.Member(0, experiment.model, Path()), flatten(experiment.settings)
-    defaults |= {"eval.new_option": 0, "data.new_option": 0}
-    assert stacked.can_stack(member, defaults, defaults)
-    assert not stacked.can_stack(member, defaults | {key: 0.5}, defaults)
+    defaults = flatten(experiment.settings) | {"eval.new_option": 0, "data.new_option": 0}
+    for settings, expected in ((defaults, True), (defaults | {key: 0.5}, False)):
+        member = stacked.Member(0, Variant(experiment.model, settings, {}), Path())
+        assert stacked.can_stack(member, defaults) == expected
 
 
 def wait_for(condition):

@@ -1,11 +1,12 @@
 """`stabgap board`: TensorBoard, set up so that it cannot hide a gap."""
 
-import threading
+import time
 from pathlib import Path
 
 from stabgap_pl.cli.arguments import CommandParser
 from stabgap_pl.errors import InputError
 from stabgap_pl.limits import MAX_STEPS
+from stabgap_pl.storage.escaping import for_shell
 from stabgap_pl.storage.files import LOGS_FOLDER
 
 
@@ -17,12 +18,18 @@ def board(args: list[str]) -> int:
     options = parser.parse_args(args)
     if options.dir is not None and not options.dir.is_dir():
         raise InputError(f"There is no folder {options.dir}.")
-    url = _launch(options.dir or Path(LOGS_FOLDER), options.host, options.port)
+    folder = options.dir or Path(LOGS_FOLDER)
+    url = _launch(folder, options.host, options.port)
     # TensorBoard's own smoothing would flatten the dip.
     print(f"TensorBoard is at {url}?smoothing=0#timeseries (Ctrl-C stops it)")
+    if not any(folder.rglob("*tfevents*")):
+        print(
+            f"{folder} has no TensorBoard events yet, so the page is empty until a run writes some. "
+            f"A sweep's runs have none; `stabgap report {for_shell(folder)}` draws them."
+        )
     print('To follow a run, press its reload arrow, or tick "Reload data" under its gear icon.', flush=True)
-    threading.Event().wait()
-    return 0
+    while True:
+        time.sleep(60)  # on Windows, Ctrl-C ends a sleep but not a wait for an event
 
 
 def _launch(folder: Path, host: str, port: int | None) -> str:

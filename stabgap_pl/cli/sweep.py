@@ -44,9 +44,10 @@ def sweep(args: list[str]) -> int:
     changes = _without_none(seeds=given.seeds, sample=given.sample, rank_by=given.rank_by)
     rerun = _without_none(best=given.rerun_best, seeds=given.rerun_seeds)
     spec = SweepSpec(given.config, changes, rerun, given.threads, given.only_grid)
-    workers = (
-        dask_workers(given.scheduler) if given.scheduler else local_workers(given.workers, spec.threads, spec.runs)
-    )
+    if given.scheduler:
+        workers = dask_workers(given.scheduler)
+    else:
+        workers = local_workers(given.workers, spec.threads, spec.runs, spec.accelerators)
     action = dry_run if given.dry_run else run_sweep
     return action(spec, SweepFolder(given.out), workers, Engine(given.engine, given.stack_size))
 

@@ -34,11 +34,14 @@ def check_same_model(earlier: Sequence[nn.Parameter], model: nn.Module) -> None:
         )
 
 
+def describe_device(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else f"{device.type} {platform.machine()}"
+
+
 def describe_environment(device: torch.device, processes: int) -> Environment:
     """What has to match, beside config and seed, for two runs to be identical."""
-    is_cuda = device.type == "cuda"
     return {
-        "device": torch.cuda.get_device_name(device) if is_cuda else f"{device.type} {platform.machine()}",
+        "device": describe_device(device),
         "processes": processes,
         "threads": torch.get_num_threads(),
         **{package: version(package) for package in ("torch", "torchvision", "lightning", "numpy")},

@@ -473,6 +473,8 @@ class GapMonitor:
 
     def _open_output(self) -> None:
         if self.output.is_open:
+            if self.output.was_taken_over:
+                self.output.open(self.run, self._host, whole_curves=True)
             return
         self.output.open(self.run, self._host, whole_curves=self._is_resumed)
         self._offer_last_row()

@@ -31,12 +31,21 @@ class Output:
         self._folder: FolderSink | None = None
         self._board: _Board | None = None
 
+    @property
+    def was_taken_over(self) -> bool:
+        """Whether something else has written to the open run's curves, such as another run from the same checkpoint."""
+        return self.is_open and self._folder is not None and not self._folder.is_up_to_date
+
     def open(self, run: Run, host: Host, whole_curves: bool) -> None:
         """A logger that is new to the run gets the `whole_curves`, or else only the row that it starts from."""
         if not host.is_writer:
             self.is_open = True
             return
-        if self._folder is None or self.directory is None or not self._folder.is_up_to_date:
+        if self.was_taken_over and self.directory is not None and not isinstance(self._dirpath, Claim):
+            self.close()
+            self.directory = _move_into(self.directory)
+            self._folder = FolderSink(run, self.directory)
+        elif self._folder is None or self.directory is None or not self._folder.is_up_to_date:
             self.directory = self._find_folder(run, host.default_folder())
             self._folder = FolderSink(run, self.directory)
         loggers = host.loggers(self.directory)
@@ -83,9 +92,13 @@ class Output:
                 f"{folder} holds another run's {CURVES_FILE} or {METRICS_FILE}. Choose another dirpath, or carry that "
                 "run on from its checkpoint."
             )
-        subfolder = claim_numbered(folder, "run", first=2).path
-        warnings.warn(f"{folder} holds another run's files, so this run's go to {subfolder}.", stacklevel=1)
-        return subfolder
+        return _move_into(folder)
+
+
+def _move_into(folder: Path) -> Path:
+    subfolder = claim_numbered(folder, "run", first=2).path
+    warnings.warn(f"{folder} holds another run's files, so this run's go to {subfolder}.", stacklevel=1)
+    return subfolder
 
 
 class _Board:

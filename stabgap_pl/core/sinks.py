@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from statistics import fmean
@@ -11,7 +11,7 @@ from typing import Any
 from stabgap_pl.core.host import ScalarLog
 from stabgap_pl.core.record import Record
 from stabgap_pl.core.run import Run
-from stabgap_pl.metrics.gaps import GapMeasures, recovery_by_name
+from stabgap_pl.metrics.gaps import flat_measures
 from stabgap_pl.metrics.registry import RUN_METRICS
 from stabgap_pl.storage.files import DIVERGED_TAG, OWN_TAG_PREFIX, RAW
 from stabgap_pl.storage.runs import CurvesWriter, write_metrics
@@ -50,16 +50,24 @@ class FolderSink(Sink):
         return self._writer.is_up_to_date
 
     def row_added(self) -> None:
-        self._writer.append(self._record.row())
+        self._write_row(self._writer.append)
 
     def row_extended(self, tasks: Collection[int]) -> None:
         if self._task_names == self._record.task_names:
-            self._writer.replace_last(self._record.row())
+            self._write_row(self._writer.replace_last)
         else:
             self._write_curves()
 
     def status_changed(self) -> None:
+        if self._writer.uses_stand_in:
+            self._write_curves()
         write_metrics(self._directory, self._run.summary())
+
+    def _write_row(self, write: Callable[[list[float]], None]) -> None:
+        try:
+            write(self._record.row())
+        except PermissionError:  # a spreadsheet holds the file open
+            self._write_curves()
 
     def _write_curves(self) -> None:
         self._task_names = self._record.task_names
@@ -91,7 +99,7 @@ class LoggerSink(Sink):
             for channel, measure in self._record.measures.items():
                 if channel != RAW:
                     own = self._metrics_of(self._run.results(channel, stretch, finished=True), stretch)
-                    values |= {f"{measure.name}_{tag}": value for tag, value in own.items() if value is not None}
+                    values |= {f"{measure.name}_{tag}": float(value) for tag, value in own.items() if value is not None}
             for logger in self._loggers:
                 logger.write(values, self._record.task_ends[stretch - 1])
 
@@ -116,9 +124,8 @@ class LoggerSink(Sink):
         values |= {f"final/{label}": score for label, score in zip(labels, results["final_accuracy"][-1], strict=False)}
         for gap in results["gaps"]:
             if gap["stretch"] == stretch:
-                measured = {key: gap[key] for key in GapMeasures.__annotations__ if key != "recovery"}
                 label = labels[gap["task"] - 1]
-                values |= {f"gap/{label}/{key}": value for key, value in (measured | recovery_by_name(gap)).items()}
+                values |= {f"gap/{label}/{key}": value for key, value in flat_measures(gap).items()}
         return values
 
 

@@ -1,16 +1,20 @@
 """Labelled images from the shipped MNIST, torchvision's data sets or a folder."""
 
+import os
 import re
+from contextlib import nullcontext
 from functools import lru_cache
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
+from filelock import FileLock
 from torch import Tensor
 from torchvision import datasets
 from torchvision.transforms.functional import pil_to_tensor
 
+from stabgap_pl.data.folder_layout import find_splits, visible_subfolders
 from stabgap_pl.data.mnist import load_mnist
 from stabgap_pl.errors import InputError
 from stabgap_pl.limits import MAX_DATASET_BYTES, check_count
@@ -43,23 +47,34 @@ class Images(NamedTuple):
 Splits = dict[Literal["train", "test"], Images]
 
 
+def image_folder(dataset: str, working_folder: Path) -> Path | None:
+    """None for a data set that is known by name."""
+    return None if _plain_name(dataset) in ("mnist", *_TORCHVISION) else working_folder / Path(dataset).expanduser()
+
+
 @lru_cache(maxsize=2)  # a sweep's worker loads its data once
 def load_images(dataset: str, root: Path, image_size: int, working_folder: Path) -> Splits:
-    name = re.sub(r"[-_ ]", "", dataset.lower())
+    name, folder = _plain_name(dataset), image_folder(dataset, working_folder)
     if name == "mnist":
         return {"train": Images(*load_mnist("train")), "test": Images(*load_mnist("test"))}
-    if name in _TORCHVISION:
+    if folder is None:
         return {"train": _from_torchvision(name, root, train=True), "test": _from_torchvision(name, root, train=False)}
-    folder = working_folder / Path(dataset).expanduser()
     if not folder.is_dir():
         raise InputError(f"data.dataset is {dataset!r}: neither a folder nor one of mnist, {', '.join(_TORCHVISION)}.")
     return _from_folder(folder, image_size)
 
 
+def _plain_name(dataset: str) -> str:
+    return re.sub(r"[-_ ]", "", dataset.lower())
+
+
 def _from_torchvision(name: str, root: Path, train: bool) -> Images:
     kind, files = _TORCHVISION[name]
     try:
-        data = kind(str(root), train=train, download=True)
+        root.mkdir(parents=True, exist_ok=True)
+        # Workers that start together would read each other's half-written downloads.
+        with FileLock(root / f".{name}.lock") if os.access(root, os.W_OK) else nullcontext():
+            data = kind(str(root), train=train, download=True)
     except (RuntimeError, OSError) as error:
         raise InputError(f"Could not download or read {kind.__name__}. Put {files.format(root=root)}.") from error
     pixels = torch.as_tensor(data.data)
@@ -68,14 +83,11 @@ def _from_torchvision(name: str, root: Path, train: bool) -> Images:
 
 
 def _from_folder(folder: Path, size: int) -> Splits:
-    parts = {path.name.lower(): path for path in folder.iterdir() if path.is_dir()}
-    if "train" not in parts:
+    splits = find_splits(folder)
+    if splits is None:
         train, test = _read_classes(folder, size)[0].split_off(_TEST_SHARE_OF_UNSPLIT_FOLDER, Purpose.TEST_SPLIT)
         return {"train": train, "test": test}
-    test_folder = parts.get("test") or parts.get("val")
-    if test_folder is None:
-        raise InputError(f"{folder} has a train folder, but no test or val folder.")
-    (train, train_classes), (test, test_classes) = _read_classes(parts["train"], size), _read_classes(test_folder, size)
+    (train, train_classes), (test, test_classes) = (_read_classes(split, size) for split in splits)
     if train_classes != test_classes:  # the labels would silently mean other classes
         raise InputError(f"In {folder}, only one split has the class {min({*train_classes} ^ {*test_classes})!r}.")
     return {"train": train, "test": test}
@@ -85,7 +97,9 @@ class _VisibleImages(datasets.ImageFolder):  # type: ignore[misc]
     """Leaves out what editors and file managers add, such as .ipynb_checkpoints and ._photo.jpg."""
 
     def find_classes(self, directory: str) -> tuple[list[str], dict[str, int]]:
-        classes = [name for name in super().find_classes(directory)[0] if not name.startswith((".", "__"))]
+        classes = sorted(path.name for path in visible_subfolders(Path(directory)))
+        if not classes:
+            raise FileNotFoundError("it has no subfolder.")
         return classes, {name: label for label, name in enumerate(classes)}
 
 

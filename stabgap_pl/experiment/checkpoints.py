@@ -15,11 +15,13 @@ from stabgap_pl.integrations.lightning.evaluation import PerIterationEvalCallbac
 from stabgap_pl.integrations.lightning.internals import after_batch_end
 from stabgap_pl.limits import check_count
 from stabgap_pl.storage import formats
-from stabgap_pl.storage.configs import flatten
-from stabgap_pl.storage.files import replacing
+from stabgap_pl.storage.files import current, replacing
+from stabgap_pl.storage.identity import CONTENT_OF, contents_of, differing_keys, for_any_torch, setting_of_config
+from stabgap_pl.storage.schemas import Setting
 
 LAST_CHECKPOINT = Path("checkpoints", "last.ckpt")
 _KEY = "stabgap"
+_SEED = "seed_everything"
 
 
 @dataclass(frozen=True)
@@ -28,10 +30,12 @@ class SavedRun:
 
     path: Path
     config: dict[str, Any]
+    contents: dict[str, str]
     step: int
 
     @classmethod
     def read(cls, path: Path) -> "SavedRun":
+        path = current(path)
         if not path.is_file():
             raise InputError(f"There is no checkpoint file {path}. A run keeps one in <folder>/{LAST_CHECKPOINT}.")
         try:
@@ -40,48 +44,52 @@ class SavedRun:
             raise InputError(f"Cannot read {path}: it is truncated, damaged or not a checkpoint.") from error
         if not isinstance(checkpoint, dict) or _KEY not in checkpoint:
             raise InputError(f"{path} is not a checkpoint of `stabgap fit`.")
-        return cls(path, _for_any_torch(formats.FIT.read(checkpoint[_KEY], path)["config"]), checkpoint["global_step"])
+        state = formats.FIT.read(checkpoint[_KEY], path)
+        return cls(path, for_any_torch(state["config"]), state["contents"], checkpoint["global_step"])
 
     def defaults(self, keep_callbacks: bool) -> dict[str, Any]:
         """The config, less what only told the last process when to stop, and what only another Lightning has."""
         dropped = {"max_steps", "max_time"} | (set() if keep_callbacks else {"callbacks"})
         kept = signature(Trainer).parameters.keys() - dropped
-        return self.config | {"trainer": {k: v for k, v in self.config["trainer"].items() if k in kept}}
+        trainer = {key: value for key, value in self.config["trainer"].items() if key in kept}
+        return self.config | {"trainer": trainer, "checkpoint": self.config["checkpoint"] | {"allow_edits": False}}
 
-    def refuse_changes(self, config: dict[str, Any], keys: tuple[str, ...]) -> None:
-        saved, now = flatten(self.config), flatten(_for_any_torch(config))
-        saved["data.root"] = now["data.root"]  # the same data may lie elsewhere on this machine
-        changed = [key for key in saved | now if key.startswith(keys) and saved.get(key) != now.get(key)]
+    def continued_as(self, setting: Setting, allow_edits: bool) -> Setting:
+        """The setting of the whole run. After an edit it has both digests, so it is no run of either version."""
+        now = contents_of(setting)
+        edited = [key for key, saved in self.contents.items() if now.get(key) != saved.rpartition("+")[2]]
+        if edited and not allow_edits:
+            raise InputError(
+                f"{edited[0].removeprefix(CONTENT_OF)} has been edited since {self.path} was trained. Undo that, or "
+                "pass --checkpoint.allow_edits true to go on as a run of both versions."
+            )
+        return {**setting, **self.contents, **{key: f"{self.contents[key]}+{now.get(key)}" for key in edited}}
+
+    def refuse_changes(self, config: dict[str, Any], keys: tuple[str, ...] = ("",)) -> None:
+        """Of the keys that start with one of `keys`."""
+        saved, now = (setting_of_config(one) | {_SEED: one[_SEED]} for one in (self.config, config))
+        changed = [key for key in differing_keys(saved, now) if key.startswith(keys)]
         if changed:
             key = changed[0]
             more = f" ({len(changed) - 1} more keys differ)" if changed[1:] else ""
             raise InputError(
-                f"{key} is {now.get(key)}, but {self.path} was trained with {saved.get(key)}{more}. "
+                f"{key} is {now.get(key)!s:.200}, but {self.path} was trained with {saved.get(key)!s:.200}{more}. "
                 "With --ckpt_path alone, the checkpoint's own config is used."
             )
-
-
-def _for_any_torch(config: Any) -> Any:
-    """Without `verbose`, which torch's schedulers took until 2.6, so that a run can go on under another torch."""
-    if isinstance(config, list):
-        return [*map(_for_any_torch, config)]
-    if not isinstance(config, dict):
-        return config
-    if str(config.get("class_path")).startswith("torch.optim.") and "init_args" in config:
-        config = config | {"init_args": {key: value for key, value in config["init_args"].items() if key != "verbose"}}
-    return {key: _for_any_torch(value) for key, value in config.items()}
 
 
 class ExactResume(Callback):
     """Adds to every checkpoint the config, and the global random state that dropout draws from."""
 
-    def __init__(self, config: dict[str, Any]) -> None:
-        self._config = config
+    def __init__(self, config: dict[str, Any], setting: Setting) -> None:
+        self._config, self._contents = config, contents_of(setting)
         self._random_state: dict[str, Any] | None = None
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         state = random_state.capture(pl_module.device)
-        checkpoint[_KEY] = formats.FIT.stamped({"config": self._config, "random_state": state})
+        checkpoint[_KEY] = formats.FIT.stamped(
+            {"config": self._config, "contents": self._contents, "random_state": state}
+        )
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         self._random_state = formats.FIT.read(checkpoint[_KEY], "The checkpoint")["random_state"]
@@ -96,11 +104,12 @@ class LastCheckpoint(Checkpoint):
 
     Args:
         every_n_steps: The most steps that a kill can cost.
+        allow_edits: Resume although code or data that the config names has been edited since the checkpoint.
     """
 
-    def __init__(self, every_n_steps: int = 100) -> None:
+    def __init__(self, every_n_steps: int = 100, allow_edits: bool = False) -> None:
         check_count("checkpoint.every_n_steps", every_n_steps)
-        self.every_n_steps = every_n_steps
+        self.every_n_steps, self.allow_edits = every_n_steps, allow_edits
         self._step_before_batch = 0
 
     def save_to(self, path: Path, evaluation: PerIterationEvalCallback) -> None:

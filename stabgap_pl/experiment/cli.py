@@ -4,7 +4,6 @@ import json
 import logging
 import math
 import sys
-from argparse import ArgumentParser
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,14 +12,16 @@ from typing import Any, Literal
 import lightning
 import torch
 import yaml
-from lightning.fabric.plugins.environments.lightning import LightningEnvironment
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from stabgap_pl.data.datamodule import TaskStreamDataModule
 from stabgap_pl.errors import InputError
-from stabgap_pl.experiment.checkpoints import ExactResume, LastCheckpoint, SavedRun
+from stabgap_pl.experiment import machine
+from stabgap_pl.experiment.checkpoints import ExactResume, LastCheckpoint
+from stabgap_pl.experiment.fingerprints import identify, loading_afresh
+from stabgap_pl.experiment.look_ahead import look_ahead, names_other_optimizer
 from stabgap_pl.experiment.parser import ShortErrorParser, add_experiment_arguments
 from stabgap_pl.experiment.progress import RunProgressBar
 from stabgap_pl.integrations.lightning.evaluation import PerIterationEvalCallback
@@ -28,7 +29,6 @@ from stabgap_pl.integrations.lightning.gap_metrics import GapMetricsCallback
 from stabgap_pl.integrations.lightning.weight_average import WeightAverageCallback
 from stabgap_pl.limits import check_count
 from stabgap_pl.recipes.classifier import Classifier
-from stabgap_pl.storage.configs import flatten, read_config
 
 _QUIET: dict[str, Any] = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
 _DESCRIPTIONS = {
@@ -68,7 +68,7 @@ class Experiment(LightningCLI):
         for name in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning"):  # device lists and advertisements
             logging.getLogger(name).setLevel(logging.WARNING)
         self.command, self._headless = command, headless
-        self._given_keys, self.saved_run = _look_ahead(args, base or {})
+        self._given, self.saved_run = look_ahead(args, base or {})
         args = [f"--config={json.dumps(base, default=str)}", *args] if base else args
         super().__init__(
             Classifier,
@@ -106,20 +106,22 @@ class Experiment(LightningCLI):
         # In this order so that --help opens with the experiment's keys, not with the Trainer's forty.
         parser.add_lightning_class_args(Classifier, "model")
         parser.add_lightning_class_args(TaskStreamDataModule, "data")
-        add_experiment_arguments(parser, bool(self._given_keys & {"model.optimizer", "model.optimizer.class_path"}))
+        add_experiment_arguments(parser, names_other_optimizer(self._given))
         parser.add_lightning_class_args(Trainer, "trainer")
         parser.set_defaults({f"trainer.{key}": value for key, value in self.trainer_defaults.items()})
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         if self.saved_run is not None:
-            defaults = self.saved_run.defaults(keep_callbacks="trainer.callbacks+" not in self._given_keys)
+            defaults = self.saved_run.defaults(keep_callbacks="trainer.callbacks+" not in self._given)
             args = [f"--config={json.dumps(defaults)}", *args]
-        with as_input_error("Cannot read the config"):
+        with loading_afresh(), as_input_error("Cannot read the config"):
             self.config = parser.parse_args(args)
+            #: The config as plain data; it repeats the run from its start.
+            self.settings: dict[str, Any] = yaml.safe_load(parser.dump(self.config, skip_none=False))
+            del self.settings["ckpt_path"]
+            #: What this run is, apart from its seed and where it is made.
+            self.setting = identify(self.settings)
         check_count("seed_everything", self.config.seed_everything, least=0, most=2**32 - 1)
-        #: The config as plain data; it repeats the run from its start.
-        self.settings: dict[str, Any] = yaml.safe_load(parser.dump(self.config, skip_none=False))
-        del self.settings["ckpt_path"]
 
     def before_instantiate_classes(self) -> None:
         if self.config.threads is not None:
@@ -135,18 +137,30 @@ class Experiment(LightningCLI):
         built = self.config_init
         self.evaluation, self.gaps = built["eval"], built["gap"]
         self.average, self.last_checkpoint = built["ema"], built["checkpoint"]
-        if self.command == "test":
-            one_device = {"devices": self._first_device(), "num_nodes": 1, "strategy": "auto"}
-            return super().instantiate_trainer(**_QUIET, **one_device, callbacks=[self.average])
-        given, planned = built["trainer"], self.datamodule.planned_updates
+        given = dict(built["trainer"])
+        own = self._test_arguments() if self.command == "test" else self._fit_arguments(given)
+        trainer = super().instantiate_trainer(**own, **machine.trainer_arguments(given | own, self._headless))
+        machine.settle(trainer)
+        return trainer
+
+    def _test_arguments(self) -> dict[str, Any]:
+        devices = self.settings["trainer"]["devices"]
+        one_device = {"devices": devices[:1] if isinstance(devices, list) else 1, "num_nodes": 1, "strategy": "auto"}
+        return _QUIET | one_device | {"callbacks": [self.average]}
+
+    def _fit_arguments(self, given: dict[str, Any]) -> dict[str, Any]:
+        if self.saved_run is not None:
+            self.saved_run.refuse_changes(self.settings)
+            self.setting = self.saved_run.continued_as(self.setting, self.last_checkpoint.allow_edits)
+        self.evaluation.options.setting = self.setting
+        planned = self.datamodule.planned_updates
         shown = {"logger": False if self.uses_default_logger else given["logger"]}  # ours needs the run's folder
-        return super().instantiate_trainer(
-            **_QUIET | {"plugins": [LightningEnvironment()]} if self._headless else shown,
-            callbacks=self._fit_callbacks(),
+        return (_QUIET if self._headless else shown) | {
+            "callbacks": self._fit_callbacks(),
             # No epoch limit: a run stopped early has ended its epoch, and its resume would train nothing.
-            max_epochs=-1,
-            max_steps=planned if given["max_steps"] == -1 else min(given["max_steps"], planned),
-        )
+            "max_epochs": -1,
+            "max_steps": planned if given["max_steps"] == -1 else min(given["max_steps"], planned),
+        }
 
     def _fill_in_data_sizes(self) -> None:
         """Any network's `input_size`, `input_shape` and `num_classes` follow from the data, if left null."""
@@ -161,14 +175,11 @@ class Experiment(LightningCLI):
             if name in init_args and init_args[name] is None:
                 init_args[name] = size
 
-    def _first_device(self) -> Any:
-        devices = self.settings["trainer"]["devices"]
-        return devices[:1] if isinstance(devices, list) else 1
-
     def _fit_callbacks(self) -> list[Callback]:
         given = self.config_init["trainer"]
         extra = given["callbacks"] or []
-        callbacks = [self.evaluation, self.gaps, self.config_init["scheduler_reset"], ExactResume(self.settings)]
+        resume = ExactResume(self.settings, self.setting)
+        callbacks = [self.evaluation, self.gaps, self.config_init["scheduler_reset"], resume]
         callbacks += [] if self.average.decay is None else [self.average]
         callbacks += extra if isinstance(extra, list) else [extra]
         if self._headless:
@@ -195,17 +206,3 @@ def as_input_error(subject: str) -> Iterator[None]:
         raise
     except Exception as error:
         raise InputError(f"{subject}: {' '.join(str(error).split())[:400] or type(error).__name__}") from error
-
-
-def _look_ahead(args: list[str], base: dict[str, Any]) -> tuple[set[str], SavedRun | None]:
-    """The keys that the user sets, and the checkpoint: both decide the parser's defaults."""
-    parser = ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("-c", "--config", action="append", nargs="?", default=[])
-    parser.add_argument("--ckpt_path", nargs="?")
-    known, others = parser.parse_known_args(args)
-    from_files = flatten(base, depth=3)
-    for path in filter(None, known.config):
-        from_files |= flatten(read_config(Path(path).expanduser()), depth=3)
-    keys = {*from_files, *(arg[2:].partition("=")[0] for arg in others if arg.startswith("--"))}
-    ckpt_path = from_files.get("ckpt_path") if known.ckpt_path is None else known.ckpt_path
-    return keys, None if ckpt_path in (None, "null") else SavedRun.read(Path(str(ckpt_path)).expanduser())

@@ -1,6 +1,5 @@
 """`stabgap fit`: one run, from its folder to its figure."""
 
-import shlex
 import signal
 import warnings
 from inspect import signature
@@ -11,14 +10,17 @@ import torch
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities import rank_zero_only
 
+from stabgap_pl.core.checks import describe_device
 from stabgap_pl.experiment.checkpoints import LAST_CHECKPOINT
 from stabgap_pl.experiment.cli import Experiment
 from stabgap_pl.experiment.folders import open_folder
+from stabgap_pl.experiment.machine import stopping_on_slurms_warning
 from stabgap_pl.experiment.preflight import check_fit
 from stabgap_pl.integrations.lightning.host import is_smoke_test
 from stabgap_pl.metrics.registry import RUN_METRICS
 from stabgap_pl.report.run_text import summary_text
-from stabgap_pl.storage.configs import result_settings
+from stabgap_pl.storage.escaping import for_shell
+from stabgap_pl.storage.identity import setting_of_config
 
 _MOST_GAPS_PRINTED = 10
 _say = rank_zero_only(print)
@@ -28,14 +30,18 @@ def fit(args: list[str]) -> int:
     experiment = Experiment("fit", args)
     check_fit(experiment)
     folder = open_folder(experiment)
-    _say(f"Run folder: {_for_shell(folder)}\nLive curves: stabgap board {_for_shell(folder.parent)}", flush=True)
+    _say(f"Device: {describe_device(experiment.trainer.strategy.root_device)}")
+    _say(f"Run folder: {for_shell(folder)}\nLive curves: stabgap board {for_shell(folder.parent)}", flush=True)
     try:
-        train(experiment)
+        with stopping_on_slurms_warning():
+            train(experiment)
     except SystemExit:  # how Lightning leaves after a signal, with code 0 for SIGTERM
         _say(f"Interrupted. {_how_to_resume(folder)}")
         return 128 + (signal.SIGTERM if experiment.trainer.received_sigterm else signal.SIGINT)
     if is_smoke_test(experiment.trainer):
         _say("The fast_dev_run went through. It records nothing.")
+    elif experiment.evaluation.directory is None and experiment.trainer.is_global_zero:
+        _say("Training was stopped before its first step, so there are no curves.")
     elif experiment.trainer.is_global_zero:
         _present(experiment, folder)
     return 0
@@ -62,17 +68,17 @@ def _present(experiment: Experiment, folder: Path) -> None:
     print(f"\n{summary_text(summary, _MOST_GAPS_PRINTED)}")
     if summary["status"] == "running":
         print(_how_to_resume(folder))
-    print(f"\ncurves.png, curves.csv, metrics.json and config.yaml are in {_for_shell(folder)}")
+    print(f"\ncurves.png, curves.csv, metrics.json and config.yaml are in {for_shell(folder)}")
 
 
 def _log_hyperparameters(experiment: Experiment, summary: dict[str, Any]) -> None:
-    settings = result_settings(experiment.settings)
-    parameters = {key.replace(".init_args", ""): value for key, value in settings.items() if value is not None}
+    settings: dict[str, Any] = setting_of_config(experiment.settings)
+    parameters = {key.replace(".init_args", ""): value for key, value in settings.items()}
     parameters |= {  # the tab opens with the first five columns, and capitals sort first
         "LR": settings.get("model.optimizer.init_args.lr"),
         "Optimizer": settings.get("model.optimizer.class_path", "").rpartition(".")[2],
         "Schedule": settings.get("model.lr_scheduler.class_path", "constant").rpartition(".")[2],
-        "Seed": parameters.pop("seed_everything"),
+        "Seed": experiment.settings["seed_everything"],
     }
     metrics = {f"hparams/{name}": summary[name] for name in RUN_METRICS if summary[name] is not None}
     for logger in experiment.trainer.loggers:
@@ -90,9 +96,4 @@ def _log_hyperparameters(experiment: Experiment, summary: dict[str, Any]) -> Non
 def _how_to_resume(folder: Path) -> str:
     if not (folder / LAST_CHECKPOINT).exists():
         return "There is no checkpoint to resume from."
-    return f"To go on: stabgap fit --ckpt_path {_for_shell(folder / LAST_CHECKPOINT)}"
-
-
-def _for_shell(path: Path) -> str:
-    short = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
-    return shlex.quote(str(path if str(short).startswith("-") else short))
+    return f"To go on: stabgap fit --ckpt_path {for_shell(folder / LAST_CHECKPOINT)}"

@@ -80,12 +80,12 @@ class ShortErrorParser(LightningArgumentParser):
         return f". Did you mean {close[0]}?" if close else ". `--print_config` lists the keys."
 
 
-def add_experiment_arguments(parser: LightningArgumentParser, names_optimizer: bool) -> None:
+def add_experiment_arguments(parser: LightningArgumentParser, names_other_optimizer: bool) -> None:
     for section, callback in CALLBACK_SECTIONS.items():
         parser.add_class_arguments(callback, section, skip={*_FOR_OTHER_MODELS})
     parser.add_argument("--ckpt_path", type=str | None, help="Checkpoint to resume or test; its config is the default.")
     # A default LR would be handed on to whichever optimizer the user names, and 0.2 ruins Adam.
-    init_args = {} if names_optimizer else {"lr": THESIS_LR}
+    init_args = {} if names_other_optimizer else {"lr": THESIS_LR}
     parser.set_defaults(
         {
             "ema.decay": None,

@@ -1,6 +1,7 @@
 """Finding what is wrong with a config before the run has a folder."""
 
 import torch
+from lightning.pytorch.callbacks import Timer
 from lightning.pytorch.utilities import rank_zero_warn
 from torch.optim.lr_scheduler import OneCycleLR, ReduceLROnPlateau
 
@@ -9,7 +10,6 @@ from stabgap_pl.errors import InputError
 from stabgap_pl.experiment.cli import Experiment, as_input_error
 from stabgap_pl.metrics.curves import default_task_names
 from stabgap_pl.recipes.classifier import TRAIN_LOSS, Classifier
-from stabgap_pl.storage.configs import RESULT_KEYS
 
 # Trainer settings that mean nothing for one stream of steps, with the values that say so.
 _EPOCH_SETTINGS = {
@@ -30,7 +30,7 @@ def check_fit(experiment: Experiment) -> None:
             )
     experiment.datamodule.check_batches(experiment.trainer)
     experiment.evaluation.prepare_fit(experiment.trainer)
-    _check_resume(experiment)
+    _check_limits(experiment)
     check_network(experiment)
     check_schedule(experiment, experiment.model)
 
@@ -46,11 +46,11 @@ def check_network(experiment: Experiment) -> None:
         raise InputError(f"model.network must return {classes} logits for each image, but returns {got}.")
 
 
-def _check_resume(experiment: Experiment) -> None:
+def _check_limits(experiment: Experiment) -> None:
     saved, limit = experiment.saved_run, experiment.trainer.max_steps
-    if saved is not None:
-        saved.refuse_changes(experiment.settings, RESULT_KEYS)
-    done = saved.step if saved else 0
+    done, time_limit = saved.step if saved else 0, experiment.settings["trainer"]["max_time"]
+    if time_limit and not Timer(experiment.config_init["trainer"]["max_time"]).time_remaining():
+        raise InputError(f"trainer.max_time is {time_limit}, which leaves no time to train.")
     if limit <= done and limit < experiment.datamodule.planned_updates:
         raise InputError(f"trainer.max_steps is {limit}, and {done} steps are done. Set it to -1 to finish the run.")
 

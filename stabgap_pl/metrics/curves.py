@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from itertools import accumulate
 
 import numpy as np
 from numpy.typing import NDArray
@@ -141,7 +140,7 @@ class Curves:
             values = self.scores[rows, task - 1]
             if so_far and task in so_far:
                 values[0] = so_far[task]
-            smooth[rows, task - 1] = moving_average(values, weight)
+            smooth[rows, task - 1] = moving_average(self.steps[rows], values, weight)
         starts = None
         if self.start_scores is not None:  # a change between two tasks counts as much as any new value
             at = self.steps.searchsorted([0, *self.task_ends][: len(self.start_scores)]).clip(max=len(smooth) - 1)
@@ -153,13 +152,38 @@ def default_task_names(count: int) -> tuple[str, ...]:
     return tuple(f"task_{task}" for task in range(1, count + 1))
 
 
-def moving_average(values: Values, weight: float) -> Values:
+def moving_average(steps: Steps, values: Values, weight: float) -> Values:
     """S[n] = weight * A[n] + (1 - weight) * S[n - 1], with S[0] = A[0].
 
-    >>> moving_average(np.array([90.0, 80.0, 80.0]), 0.1).tolist()
+    Across a stride of d steps the old value weighs (1 - weight) ** d, so evaluating less often adds no lag.
+
+    >>> moving_average(np.arange(3), np.array([90.0, 80.0, 80.0]), 0.1).tolist()
     [90.0, 89.0, 88.1]
+    >>> moving_average(np.array([0, 2]), np.array([90.0, 80.0]), 0.1).tolist()
+    [90.0, 88.1]
     """
-    return np.fromiter(accumulate(values.tolist(), lambda mean, new: mean + weight * (new - mean)), float, len(values))
+    strides = np.diff(steps)
+    weights = np.where(strides == 1, weight, 1 - (1 - weight) ** strides)  # 1 - (1 - w) does not round to w
+    means = values.tolist()
+    for row, share in enumerate(weights.tolist()):
+        means[row + 1] = means[row] + share * (means[row + 1] - means[row])
+    return np.array(means)
+
+
+def largest_fall(values: Values, window: int) -> float:
+    """The largest drop from an earlier to a later point among `window` consecutive ones.
+
+    >>> largest_fall(np.array([90.0, 10.0, 80.0]), 10), largest_fall(-np.array([90.0, 10.0, 80.0]), 10)
+    (80.0, 70.0)
+    >>> largest_fall(np.array([9.0, 8.0, 6.0, 3.0]), 3)
+    5.0
+    """
+    peak, covered = values.copy(), 1
+    while covered < min(window, len(values)):  # doubling: log(window) passes over the curve
+        shift = min(covered, window - covered)
+        peak[shift:] = np.maximum(peak[shift:], peak[:-shift])
+        covered += shift
+    return float((peak - values).max(initial=0))
 
 
 def mean_over_steps(steps: Steps, values: Values, start: int) -> float:

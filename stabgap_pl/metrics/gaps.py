@@ -1,10 +1,11 @@
 """The gap of one task at one switch."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, TypedDict
 
 import numpy as np
 
+from stabgap_pl.metrics import noise
 from stabgap_pl.metrics.curves import Curves, Steps, Values, mean_over_steps
 
 RECOVERY_PERCENTS = (100, 99, 98, 97)
@@ -16,6 +17,8 @@ class GapMeasures(TypedDict):
     reference: float
     minimum: float
     height: float
+    lasting_drop: float
+    transient_drop: float
     relative_height: float | None
     boundary_change: float | None
     time_to_min: int
@@ -25,7 +28,13 @@ class GapMeasures(TypedDict):
     max_spacing: int
 
 
-class Gap(GapMeasures):
+class NoiseMeasures(TypedDict):
+    sustained_height: float | None
+    noise_floor: float | None
+    within_noise: bool | None
+
+
+class Gap(GapMeasures, NoiseMeasures):
     """The gap of `task` while `train_task` was trained, in the run's stretch number `stretch`."""
 
     task: int
@@ -41,13 +50,14 @@ def measure_gap(
 
     With A the curve, and m the first step of its least value in s..s + window:
     height = A[s] - A[m], drop_slope is the least-squares slope over s..m, and
-    auc_loss = 1 - mean(A[s+1..e]) / A[s]. `sign=-1` mirrors all of it, for scores where lower is better.
+    auc_loss = 1 - mean(A[s+1..e]) / A[s]. Of the height, A[s] - A[e] is lasting and the rest transient.
+    `sign=-1` mirrors all of it, for scores where lower is better.
 
     >>> gap = measure_gap(np.arange(7), np.array([90, 84, 81, 87, 88.5, 89.1, 89.5]))
     >>> gap["height"], gap["time_to_min"], gap["drop_slope"], round(gap["auc_loss"], 4)
     (9.0, 2, -4.5, 0.0387)
-    >>> gap["recovery"]
-    {'100': None, '99': 5, '98': 4, '97': 4}
+    >>> gap["recovery"], gap["lasting_drop"], gap["transient_drop"]
+    ({'100': None, '99': 5, '98': 4, '97': 4}, 0.5, 8.5)
 
     `start` is the score of the weights that the new task starts from. The window opens with it, and the reference is
     the better of it and A[s].
@@ -57,18 +67,17 @@ def measure_gap(
     (-30.0, 90.0, 30.0, 0)
     """
     elapsed, at_switch = steps - steps[0], float(values[0])
-    if start is not None:
-        values = np.concatenate([[start], values[1:]])
-    goodness = sign * values
-    reference = max(sign * at_switch, float(goodness[0]))
     window_end = elapsed[-1] if window is None else min(window, int(elapsed[-1]))
-    worst = int(goodness[elapsed <= window_end].argmin())
-    height = float(reference - goodness[worst])
+    goodness, reference, worst = _fall(elapsed, values, window, sign, start)
+    values, height = sign * goodness, float(reference - goodness[worst])
+    lasting = min(max(0.0, float(reference - goodness[-1])), height)
     scale = abs(reference)
     return {
         "reference": sign * reference,
         "minimum": float(values[worst]),
         "height": height,
+        "lasting_drop": lasting,
+        "transient_drop": height - lasting,
         "relative_height": height / scale if scale else None,
         "boundary_change": None if start is None else start - at_switch,
         "time_to_min": int(elapsed[worst]),
@@ -83,9 +92,35 @@ def measure_gap(
     }
 
 
-def recovery_by_name(gap: Mapping[str, Any]) -> dict[str, int | None]:
-    """A gap's recovery times as scalars of their own, for logs and tables."""
-    return {f"recovery_{percent}": steps for percent, steps in gap["recovery"].items()}
+def _fall(
+    elapsed: Steps, values: Values, window: int | None, sign: int, start: float | None
+) -> tuple[Values, float, int]:
+    """The curve as it opens with `start` and with higher being better, its reference, and where it is worst."""
+    goodness = sign * (values if start is None else np.concatenate([[start], values[1:]]))
+    in_window = goodness if window is None else goodness[elapsed <= window]
+    return goodness, max(sign * float(values[0]), float(goodness[0])), int(in_window.argmin())
+
+
+def measure_noise(curves: Curves, task: int, stretch: int, window: int | None, gap: GapMeasures) -> NoiseMeasures:
+    """The noise floor is taken from the last 100 steps before the switch, within the second half of that stretch."""
+    switch, end, sign = curves.start_of(stretch), curves.end_of(stretch), curves.measure.sign
+    _, before = curves.between(task, curves.arrival_of(task) or 0, switch)
+    _, after = curves.between(task, switch + 1, end if window is None else min(switch + window, end))
+    settled_steps = min(noise.NOISE_STEPS, (switch - curves.start_of(stretch - 1)) // 2)
+    floor = noise.noise_floor(sign * curves.between(task, switch - settled_steps, switch)[1])
+    rounding = EQUAL_WITHIN * abs(gap["reference"])
+    return {
+        "sustained_height": noise.sustained_height(sign * before, sign * after),
+        "noise_floor": floor,
+        "within_noise": None if floor is None else gap["height"] <= noise.NOISE_FACTOR * floor + rounding,
+    }
+
+
+def flat_measures(gap: Mapping[str, Any]) -> dict[str, Any]:
+    """A gap's measures with each recovery time as a scalar of its own, for logs and tables."""
+    names = (*GapMeasures.__annotations__, *NoiseMeasures.__annotations__)
+    recovery = {f"recovery_{percent}": steps for percent, steps in gap["recovery"].items()}
+    return {name: gap[name] for name in names if name != "recovery" and name in gap} | recovery
 
 
 def recovery_time(elapsed: Steps, values: Values, reference: float, percent: int) -> int | None:
@@ -116,17 +151,32 @@ def least_squares_slope(steps: Steps, values: Values) -> float:
 
 def gaps_during(curves: Curves, stretch: int, window: int | None = None) -> list[Gap]:
     """The gap of every other task seen so far. A stretch without updates has none."""
-    switch, end, train_task = curves.start_of(stretch), curves.end_of(stretch), curves.order[stretch - 1]
+    switch, train_task = curves.start_of(stretch), curves.order[stretch - 1]
     gaps: list[Gap] = []
-    for task in curves.seen_by(stretch - 1) if end > switch else ():
-        if task != train_task:
-            curves.at(task, switch)  # a neighbouring row in its place could hide most of the gap
-            curves.at(task, end)
-            start = curves.start_score(task, stretch)
-            measures = measure_gap(*curves.between(task, switch, end), window, curves.measure.sign, start)
-            gaps.append({"task": task, "train_task": train_task, "stretch": stretch, "switch_step": switch, **measures})
+    for task, steps, values, start in _curves_during(curves, stretch):
+        measures = measure_gap(steps, values, window, curves.measure.sign, start)
+        noisiness = measure_noise(curves, task, stretch, window, measures)
+        gaps.append(
+            {"task": task, "train_task": train_task, "stretch": stretch, "switch_step": switch, **measures, **noisiness}
+        )
     return gaps
 
 
-def all_gaps(curves: Curves, window: int | None = None) -> list[Gap]:
-    return [gap for stretch in range(2, len(curves.task_ends) + 1) for gap in gaps_during(curves, stretch, window)]
+def heights_during(curves: Curves, stretch: int, window: int | None = None) -> list[float]:
+    """The heights of `gaps_during`, without the cost of the other measures."""
+    falls = (
+        _fall(steps - steps[0], values, window, curves.measure.sign, start)
+        for _, steps, values, start in _curves_during(curves, stretch)
+    )
+    return [float(reference - goodness[worst]) for goodness, reference, worst in falls]
+
+
+def _curves_during(curves: Curves, stretch: int) -> Iterator[tuple[int, Steps, Values, float | None]]:
+    switch, end = curves.start_of(stretch), curves.end_of(stretch)
+    for task in curves.seen_by(stretch - 1) if end > switch else ():
+        if task != curves.order[stretch - 1]:
+            steps, values = curves.between(task, switch, end)
+            if not len(steps) or (steps[0], steps[-1]) != (switch, end):
+                curves.at(task, switch)  # these refuse, since a neighbouring row could hide most of the gap
+                curves.at(task, end)
+            yield task, steps, values, curves.start_score(task, stretch)

@@ -3,36 +3,50 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from stabgap_pl.metrics.curves import Measure
+
 
 @dataclass(frozen=True)
 class RunMetric:
     """
     Attributes:
+        caption: `{}` stands for the name of what the curves measure.
         better: "score" for a metric that is better in the direction in which the curves' own score is.
-        table: The table of a report that it belongs to.
+        rests_on_heights: Whether skipping steps can only make it look better.
+        needs_two_tasks: Whether a run of one task never has it.
     """
 
     caption: str
     better: Literal["score", "higher", "lower"]
-    table: Literal["overview", "stability"]
+    rests_on_heights: bool = False
+    needs_two_tasks: bool = True
 
-    def sign(self, score_is_better_higher: bool) -> int:
+    def sign(self, measure: Measure) -> int:
         """The factor that makes higher better."""
-        return 1 if self.better == "higher" or (self.better == "score" and score_is_better_higher) else -1
+        return {"score": measure.sign, "higher": 1, "lower": -1}[self.better]
+
+    def title(self, measure: Measure) -> str:
+        return self.caption.format(measure.name)
 
 
 RUN_METRICS = {
-    "mean_final_accuracy": RunMetric("mean final accuracy", "score", "overview"),
-    "mean_height": RunMetric("mean height", "lower", "overview"),
-    "objective": RunMetric("objective", "score", "overview"),
-    "smoothed_objective": RunMetric("smoothed objective", "score", "overview"),
-    "min_acc": RunMetric("min_acc", "score", "stability"),
-    "wc_acc": RunMetric("wc_acc", "score", "stability"),
-    "wf10": RunMetric("wf10", "lower", "stability"),
-    "wf100": RunMetric("wf100", "lower", "stability"),
-    "wp10": RunMetric("wp10", "higher", "stability"),
-    "wp100": RunMetric("wp100", "higher", "stability"),
-    "anytime_accuracy": RunMetric("anytime_accuracy", "score", "stability"),
-    "mean_steps_to_90": RunMetric("mean_steps_to_90", "lower", "stability"),
+    "mean_final_accuracy": RunMetric("final {}", "score", needs_two_tasks=False),
+    "mean_height": RunMetric("mean height", "lower", rests_on_heights=True),
+    "objective": RunMetric("objective", "score", rests_on_heights=True),
+    "smoothed_objective": RunMetric("smoothed objective", "score"),
+    "min_acc": RunMetric("min_acc", "score"),
+    "wc_acc": RunMetric("wc_acc", "score"),
+    "wf10": RunMetric("wf10", "lower", needs_two_tasks=False),
+    "wf100": RunMetric("wf100", "lower", needs_two_tasks=False),
+    "wp10": RunMetric("wp10", "higher", needs_two_tasks=False),
+    "wp100": RunMetric("wp100", "higher", needs_two_tasks=False),
+    "anytime_accuracy": RunMetric("anytime {}", "score", needs_two_tasks=False),
+    "mean_steps_to_90": RunMetric("steps to 90%", "lower"),
+    "mean_lasting_drop": RunMetric("lasting drop", "lower"),
+    "mean_transient_drop": RunMetric("transient drop", "lower", rests_on_heights=True),
+    "mean_sustained_height": RunMetric("sustained height", "lower"),
+    "learning_accuracy": RunMetric("learning {}", "score", needs_two_tasks=False),
+    "forgetting": RunMetric("forgetting", "lower"),
+    "backward_transfer": RunMetric("backward transfer", "higher"),
 }
 DEFAULT_RANKING = "smoothed_objective"

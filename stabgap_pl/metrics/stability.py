@@ -10,7 +10,7 @@ from statistics import fmean
 
 import numpy as np
 
-from stabgap_pl.metrics.curves import Curves, Values, mean_over_steps
+from stabgap_pl.metrics.curves import Curves, Values, largest_fall, mean_over_steps
 from stabgap_pl.metrics.gaps import EQUAL_WITHIN
 
 WINDOWS = (10, 100)
@@ -46,22 +46,6 @@ class Extremes:
         )
 
 
-def largest_fall(values: Values, window: int) -> float:
-    """The largest drop from an earlier to a later point among `window` consecutive ones.
-
-    >>> largest_fall(np.array([90.0, 10.0, 80.0]), 10), largest_fall(-np.array([90.0, 10.0, 80.0]), 10)
-    (80.0, 70.0)
-    >>> largest_fall(np.array([9.0, 8.0, 6.0, 3.0]), 3)
-    5.0
-    """
-    peak, covered = values.copy(), 1
-    while covered < min(window, len(values)):  # doubling: log(window) passes over the curve
-        shift = min(covered, window - covered)
-        peak[shift:] = np.maximum(peak[shift:], peak[:-shift])
-        covered += shift
-    return float((peak - values).max())
-
-
 def wc_acc(current: float, min_acc: float, tasks: int) -> float:
     """A_k / k + (1 - 1 / k) * min_acc, with k tasks trained and A_k the score of the last.
 
@@ -69,6 +53,15 @@ def wc_acc(current: float, min_acc: float, tasks: int) -> float:
     50.0
     """
     return current / tasks + (1 - 1 / tasks) * min_acc
+
+
+def forgetting(scores: list[float]) -> float:
+    """The best of a task's scores at the ends of tasks, from its own on, less the last (Chaudhry et al., 2018).
+
+    >>> forgetting([80, 90, 70]), forgetting([80, 85])
+    (20, -5)
+    """
+    return max(scores[:-1]) - scores[-1]
 
 
 def summed_score(curves: Curves, stretch: int) -> float:

@@ -2,28 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from statistics import fmean
 
 import numpy as np
 
 from stabgap_pl.metrics.curves import Curves, Steps, Values
-from stabgap_pl.seeding import Purpose, generator
 
 LEAST_RECOVERED_SHARE = 0.85
-_RESAMPLES = 10_000
+
+Band = tuple[Steps, Values, Values]
 
 
 def enough_recovered(times: Sequence[float | None]) -> bool:
     """Below 85%, the mean of the runs that did recover would flatter the setting."""
     return bool(times) and sum(time is not None for time in times) / len(times) >= LEAST_RECOVERED_SHARE
-
-
-def bootstrap_difference(first: Sequence[float], second: Sequence[float]) -> tuple[float, float, float]:
-    """mean(first) - mean(second), and its 95% percentile interval from resampling each side's runs."""
-    draw = generator(0, Purpose.BOOTSTRAP)
-    means = [draw.choice(np.array(side), (_RESAMPLES, len(side))).mean(1) for side in (first, second)]
-    low, high = np.percentile(means[0] - means[1], [2.5, 97.5])
-    return fmean(first) - fmean(second), float(low), float(high)
 
 
 def pareto_front(gains: Values, costs: Values) -> list[int]:
@@ -39,15 +30,18 @@ def pareto_front(gains: Values, costs: Values) -> list[int]:
     return front
 
 
-def mean_curve(runs: Sequence[Curves], task: int) -> tuple[Steps, Values, Values]:
-    """A task's mean and sample standard deviation, at the steps at which every run evaluated it."""
-    series = [run.between(task, 0, int(run.steps[-1])) for run in runs]
+def mean_curve(runs: Sequence[Curves], task: int) -> Band:
+    return mean_series([run.between(task, 0, int(run.steps[-1])) for run in runs])
+
+
+def mean_series(series: Sequence[tuple[Steps, Values]]) -> Band:
+    """The mean and sample standard deviation, at the steps at which every run has a value."""
     steps, counts = np.unique(np.concatenate([own for own, _ in series]), return_counts=True)
-    steps = steps[counts == len(runs)]
+    steps = steps[counts == len(series)]
     values = np.stack([scores[np.isin(own, steps)] for own, scores in series])
-    return steps, values.mean(0), values.std(0, ddof=1) if len(runs) > 1 else np.zeros(len(steps))
+    return steps, values.mean(0), values.std(0, ddof=1) if len(series) > 1 else np.zeros(len(steps))
 
 
-def mean_lr(runs: Sequence[Curves]) -> tuple[Steps, Values, Values]:
+def mean_lr(runs: Sequence[Curves]) -> Band:
     """As `mean_curve`, for the LR of each update."""
     return mean_curve([replace(run, scores=run.lr[:, None]) for run in runs if run.lr is not None], 1)

@@ -1,7 +1,7 @@
 """All metrics of a run, in the shape of `metrics.json`."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any, Literal
@@ -10,7 +10,7 @@ from stabgap_pl.errors import InputError
 from stabgap_pl.limits import check_count
 from stabgap_pl.metrics import stability
 from stabgap_pl.metrics.curves import Curves
-from stabgap_pl.metrics.gaps import Gap, gaps_during
+from stabgap_pl.metrics.gaps import Gap, gaps_during, heights_during
 from stabgap_pl.metrics.registry import RUN_METRICS
 from stabgap_pl.metrics.stability import Extremes
 
@@ -79,7 +79,7 @@ class Summarizer:
         gaps = [gap for stretch in stretches for gap in gaps_during(curves, stretch, self.window)]
         since, end, seen = curves.start_of(stretches[0]), curves.task_ends[-1], curves.seen_by(stretches[-1])
         smoothed = curves.cut(since, end).smoothed(self.smoothing, earlier.smoothed_at_end)
-        smoothed_gaps = (gap for stretch in stretches for gap in gaps_during(smoothed, stretch, self.window))
+        heights = [height for stretch in stretches for height in heights_during(smoothed, stretch, self.window)]
         is_share = curves.measure.percent and curves.measure.higher_is_better
         arrived = [task for task in seen if task not in earlier.extremes and is_share]
         return _Measured(
@@ -89,7 +89,7 @@ class Summarizer:
             sum((stability.summed_score(curves, stretch) for stretch in stretches), earlier.summed_score),
             {task: _extremes(curves, task, since, earlier.extremes.get(task)) for task in seen},
             earlier.steps_to_90 | {task: stability.steps_to_reach(curves, task, 90) for task in arrived},
-            earlier.smoothed_heights + [gap["height"] for gap in smoothed_gaps],
+            earlier.smoothed_heights + heights,
             {task: smoothed.at(task, end) for task in seen},
             smoothed.final_scores(stretches[-1]),
         )
@@ -119,7 +119,9 @@ def remeasure(
 
 def _extremes(curves: Curves, task: int, since: int, earlier: Extremes | None) -> Extremes:
     first = curves.first_stretch_of(task)
-    steps, values = curves.between(task, since + 1 if earlier else curves.start_of(first), curves.task_ends[-1])
+    # As in De Lange et al.'s code, a later task's curve starts after its first update, if it has one.
+    start = min(curves.start_of(first) + (1 if first > 1 else 0), curves.end_of(first))
+    steps, values = curves.between(task, since + 1 if earlier else start, curves.task_ends[-1])
     return (earlier or Extremes()).after(curves.measure.sign * values, int((steps <= curves.end_of(first)).sum()))
 
 
@@ -134,8 +136,18 @@ def _run_metrics(curves: Curves, measured: _Measured) -> dict[str, float | None]
     has_wc_acc = worst and trained[-1] in final
     # The first task starts from nothing, and a pretrained one was not learned in this run.
     later = [task for task in extremes if task != trained[0] and curves.end_of(curves.first_stretch_of(task)) > 0]
+    at_ends = {
+        task: [s for row in measured.final_scores for s in row[task - 1 : task] if s is not None] for task in final
+    }
+    earlier = [[sign * score for score in scores] for task, scores in at_ends.items() if task != trained[-1]]
     return {
         "mean_final_accuracy": mean_final,
+        "learning_accuracy": fmean(scores[0] for scores in at_ends.values()),
+        "backward_transfer": _mean_if_all([scores[-1] - scores[0] for scores in earlier]),
+        "forgetting": _mean_if_all([stability.forgetting(scores) for scores in earlier]),
+        "mean_lasting_drop": _mean_if_all([gap["lasting_drop"] for gap in measured.gaps]),
+        "mean_transient_drop": _mean_if_all([gap["transient_drop"] for gap in measured.gaps]),
+        "mean_sustained_height": _mean_if_all([gap["sustained_height"] for gap in measured.gaps]),
         "mean_height": fmean(heights) if heights else None,
         "objective": mean_final - sign * fmean(heights) if heights else None,
         "smoothed_objective": smoothed_final - sign * fmean(measured.smoothed_heights) if heights else None,
@@ -148,6 +160,6 @@ def _run_metrics(curves: Curves, measured: _Measured) -> dict[str, float | None]
     }
 
 
-def _mean_if_all(values: list[int | None]) -> float | None:
+def _mean_if_all(values: Sequence[float | None]) -> float | None:
     known = [value for value in values if value is not None]
     return fmean(known) if known and len(known) == len(values) else None

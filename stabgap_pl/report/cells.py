@@ -1,39 +1,73 @@
-"""Numbers as the text of a table's cell."""
+"""Numbers as the cells of a table."""
 
 from collections.abc import Mapping, Sequence
-from statistics import fmean, stdev
+from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
+import numpy as np
+
+from stabgap_pl.metrics.curves import Measure
+from stabgap_pl.metrics.registry import RUN_METRICS
 from stabgap_pl.metrics.statistics import enough_recovered
+from stabgap_pl.report.groups import Group
+
+BOUND_NOTE = "A figure after ≥ or ≤ is a bound, since some steps were not evaluated: a height is then a lower bound."
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One value of each run, or None where a run lacks it.
+
+    Attributes:
+        is_time: Whether None means never, so that the mean of too few runs would flatter.
+        bound: "≥ " or "≤ " if the true figure may lie further on that side.
+
+    >>> Cell([1, 2, 3]).text, Cell([1, None]).text, Cell([]).text
+    ('2.00 ± 1.00', '1.00 (1/2)', '-')
+    >>> Cell([10] * 17 + [None] * 3, 0, is_time=True).text, Cell([10] * 16 + [None] * 4, 0, is_time=True).text
+    ('10 ± 0 (17/20)', '- (16/20)')
+    """
+
+    values: Sequence[float | None]
+    digits: int = 2
+    is_time: bool = False
+    bound: str = ""
+
+    @property
+    def text(self) -> str:
+        mean, deviation, count = self.numbers("").values()
+        share = f" ({count}/{len(self.values)})" if count != len(self.values) and (count or self.is_time) else ""
+        if mean is None:
+            return f"-{share}"
+        spread = "" if deviation is None else f" ± {deviation:.{self.digits}f}"
+        return f"{self.bound}{mean:z.{self.digits}f}{spread}{share}"
+
+    def numbers(self, name: str) -> dict[str, float | None]:
+        """The mean, the sample standard deviation and the number of runs that have the value, as CSV columns."""
+        known = [value for value in self.values if value is not None]
+        mean = fmean(known) if known and (not self.is_time or enough_recovered(self.values)) else None
+        deviation = float(np.std(known, ddof=1)) if mean is not None and len(known) > 1 else None
+        return {name: mean, f"{name}_sd": deviation, f"{name}_n": len(known)}
+
+
+def digits_of(measure: Measure) -> int:
+    return 2 if measure.percent else 4
+
+
+def metric_cell(group: Group, name: str, measure: Measure) -> Cell:
+    if name == "mean_steps_to_90":
+        return Cell(group.metric(name), digits=0, is_time=True)
+    metric = RUN_METRICS[name]
+    bound = "≤ " if metric.sign(measure) > 0 else "≥ "
+    is_bound = metric.rests_on_heights and group.max_spacing > 1
+    return Cell(group.metric(name), digits_of(measure), bound=bound if is_bound else "")
 
 
 def format_score(value: float | None, percent: bool) -> str:
-    return "-" if value is None else format(value, ".2f" if percent else ".4g")
+    return "-" if value is None else format(value, "z.2f" if percent else "z.4g")
 
 
-def format_height(gap: Mapping[str, Any], percent: bool) -> str:
-    """A height, marked as a lower bound where steps went unevaluated."""
-    return (">=" if gap["max_spacing"] > 1 else "") + format_score(gap["height"], percent)
-
-
-def mean_and_deviation(values: Sequence[float | None], digits: int = 2) -> str:
-    """The mean and sample standard deviation, with the count if some runs have no value.
-
-    >>> mean_and_deviation([1, 2, 3]), mean_and_deviation([1, None]), mean_and_deviation([])
-    ('2.00 ± 1.00', '1.00 (1/2)', '-')
-    """
-    known = [value for value in values if value is not None]
-    if not known:
-        return "-"
-    text = f"{fmean(known):z.{digits}f}" + (f" ± {stdev(known):.{digits}f}" if len(known) > 1 else "")
-    return text if len(known) == len(values) else f"{text} ({len(known)}/{len(values)})"
-
-
-def recovery_text(times: Sequence[float | None]) -> str:
-    """
-    >>> recovery_text([10] * 17 + [None] * 3), recovery_text([10] * 16 + [None] * 4)
-    ('10 ± 0 (17/20)', '- (16/20)')
-    """
-    if enough_recovered(times) or not times:
-        return mean_and_deviation(times, digits=0)
-    return f"- ({sum(time is not None for time in times)}/{len(times)})"
+def format_height(gap: Mapping[str, Any], percent: bool, name: str = "height") -> str:
+    """A height, or a part of one, marked as a lower bound where steps went unevaluated."""
+    return (">=" if gap["max_spacing"] > 1 else "") + format_score(gap[name], percent)

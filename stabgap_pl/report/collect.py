@@ -1,105 +1,102 @@
-"""Finding runs and sweeps in folders, and grouping runs by setting."""
+"""Finding every run and sweep in some folders."""
 
-import json
-from collections import defaultdict
-from collections.abc import Iterator
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from stabgap_pl.errors import InputError
-from stabgap_pl.metrics.registry import DEFAULT_RANKING
+from stabgap_pl.report.grouping import GroupBy, group_runs
 from stabgap_pl.report.groups import Group, Run, sweep_group
-from stabgap_pl.storage.configs import flatten, read_config, result_settings
-from stabgap_pl.storage.files import CONFIG_FILE, CURVES_FILE, METRICS_FILE
-from stabgap_pl.storage.runs import read_metrics
+from stabgap_pl.report.labels import folder_names, label_apart
+from stabgap_pl.storage.files import CURVES_FILE, METRICS_FILE
 from stabgap_pl.storage.sweeps import MANIFEST_FILE, SweepFolder
 
-_SEARCH_DEPTH = 4
-_UNSWEPT_SOURCE = "runs"
+
+@dataclass
+class Collection:
+    """
+    Attributes:
+        strays: The runs that are in no group, each with the reason.
+        rank_by: The metric of the first sweep, if there is one.
+        notes: What a reader should know of how the runs were grouped and measured.
+    """
+
+    groups: list[Group]
+    strays: list[Run]
+    rank_by: str | None
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def runs(self) -> list[Run]:
+        return [*(run for group in self.groups for run in group.runs), *self.strays]
 
 
-def collect(paths: list[Path]) -> tuple[list[Group], str]:
-    """Every setting found, and the metric that the first sweep ranks by."""
-    folders: list[Path] = []
-    for path in paths:
-        found = list(_result_folders(path.resolve(), _SEARCH_DEPTH)) if path.is_dir() else []
-        if not found:
-            raise InputError(f"{path} holds no run ({METRICS_FILE} and {CURVES_FILE}) and no sweep ({MANIFEST_FILE}).")
-        folders += found
-    groups: list[Group] = []
-    runs, rankings = [], []
-    for folder in dict.fromkeys(folders):
+def collect(paths: Sequence[Path], group_by: GroupBy = "setting") -> Collection:
+    sweeps, others = _find(paths)
+    names = [folder.name for folder in sweeps]
+    found = Collection([], [], None)
+    for folder, source in zip(sweeps, names if len({*names}) == len(names) else folder_names(sweeps), strict=True):
         if manifest := SweepFolder(folder).read_manifest():
-            name_is_taken = any(group.source == folder.name for group in groups)
-            source = f"{folder.parent.name}/{folder.name}" if name_is_taken else folder.name
-            groups += [sweep_group(SweepFolder(folder), entry, source) for entry in manifest["settings"]]
-            rankings.append(manifest["rank_by"])
-        elif metrics := read_metrics(folder):
-            runs.append(Run(folder, None, metrics))
-    in_sweeps = {run.folder for group in groups for run in group.runs}
-    return groups + _by_config([run for run in runs if run.folder not in in_sweeps]), [*rankings, DEFAULT_RANKING][0]
+            found.groups += [sweep_group(SweepFolder(folder), entry, source) for entry in manifest["settings"]]
+            found.rank_by = found.rank_by or manifest["rank_by"]
+    asked_for, sweep_runs = {run.folder for run in found.runs}, {folder / "runs" for folder in sweeps}
+    plain: list[Run] = []
+    for run in filter(None, (Run.read(folder) for folder in others if folder not in asked_for)):
+        if run.folder.parent in sweep_runs:
+            run.leave_out("outdated", "Its sweep last asked for other settings or seeds, or for other code or devices.")
+        (plain if run.metrics and run.status != "outdated" else found.strays).append(run)
+    groups, repeated = group_runs(plain, group_by)
+    found.groups += groups
+    found.strays += repeated
+    if not found.runs:
+        raise _holds_nothing(paths[0])
+    label_apart(found.groups)
+    return found
 
 
-def config_of(run: Run) -> dict[str, Any]:
-    """The run's config with dotted keys; empty if the callbacks ran in the user's own program."""
-    path = run.folder / CONFIG_FILE
-    config = flatten(read_config(path)) if path.is_file() else {}
-    return config if "eval.num_samples" in config and "data.steps_per_task" in config else {}
+def _find(paths: Sequence[Path]) -> tuple[list[Path], list[Path]]:
+    """The folders of sweeps, and those that may hold a run. Each counts once, by whichever path it is reached."""
+    sweeps: dict[Path, Path] = {}
+    runs: dict[Path, Path] = {}
+    for path in paths:
+        folders = [*_walk(path.expanduser().resolve())]
+        if not folders:
+            raise _holds_nothing(path)
+        for real, folder, files in folders:
+            if MANIFEST_FILE in files:
+                sweeps.setdefault(real, folder)
+            if files - {MANIFEST_FILE}:
+                runs.setdefault(real, folder)
+    in_sweeps = {real: sweeps[real.parents[1]] / "runs" / real.name for real in runs if _is_in(real, sweeps)}
+    return [*sweeps.values()], [*(runs | in_sweeps).values()]
 
 
-def _result_folders(folder: Path, depth: int) -> Iterator[Path]:
-    if (folder / MANIFEST_FILE).is_file():
-        yield folder
-        return
-    if (folder / METRICS_FILE).is_file() and (folder / CURVES_FILE).is_file():
-        yield folder
-    for child in sorted(folder.iterdir(), key=lambda path: (len(path.name), path.name)) if depth else ():
-        if child.is_dir() and not child.name.startswith("."):
-            yield from _result_folders(child, depth - 1)
+def _is_in(run: Path, sweeps: dict[Path, Path]) -> bool:
+    return run.parent.name == "runs" and run.parents[1] in sweeps
 
 
-def _by_config(runs: list[Run]) -> list[Group]:
-    """A resumed run counts once, and so does a seed that was run twice."""
-    runs = sorted(runs, key=lambda run: (run.status != "running", len(run.metrics["task_ends"])))
-    groups = []
-    by_config: defaultdict[str, dict[int | None, Run]] = defaultdict(dict)
-    for run in _without_earlier_parts(runs):
-        config = result_settings(config_of(run))
-        if not config:
-            groups.append(Group(_UNSWEPT_SOURCE, {"run": f"{run.folder.parent.name}/{run.folder.name}"}, "runs", [run]))
-            continue
-        run.seed = config.pop("seed_everything")
-        seeds = by_config[json.dumps(config, sort_keys=True)]
-        if run.seed not in seeds or seeds[run.seed].status == "running":
-            seeds[run.seed] = run
-    configs = [json.loads(text) for text in by_config]
-    for config, seeds in zip(configs, by_config.values(), strict=True):
-        groups.append(Group(_UNSWEPT_SOURCE, _distinguishing_values(config, configs), "runs", list(seeds.values())))
-    return groups
+def _walk(top: Path) -> Iterator[tuple[Path, Path, set[str]]]:
+    """Each folder with a file of ours: where it really is, where it was found, and those files."""
+    visited = set()
+    for folder, subfolders, files in os.walk(top, followlinks=True, onerror=_refuse_unless_missing):
+        real = Path(folder).resolve()
+        is_new = real not in visited
+        visited.add(real)
+        subfolders[:] = sorted((name for name in subfolders if is_new and not name.startswith(".")), key=_as_counted)
+        if is_new and (ours := {MANIFEST_FILE, METRICS_FILE, CURVES_FILE}.intersection(files)):
+            yield real, Path(folder), ours
 
 
-def _without_earlier_parts(runs: list[Run]) -> list[Run]:
-    """Of runs sorted by progress. Those that branch from one checkpoint share its id, but differ in how they go on."""
-
-    def is_part_of(run: Run, later: Run) -> bool:
-        own, other = (one.metrics.get("final_accuracy", []) for one in (run, later))
-        is_over = run.status != "running" and run.metrics["task_ends"] != later.metrics["task_ends"]
-        return run.metrics.get("setting") == later.metrics.get("setting") and own == other[: len(own)] and not is_over
-
-    kept: defaultdict[str, list[Run]] = defaultdict(list)
-    for run in runs:
-        same_id = kept[run.metrics["run_id"]]
-        same_id[:] = [*(earlier for earlier in same_id if not is_part_of(earlier, run)), run]
-    return [run for same_id in kept.values() for run in same_id]
+def _as_counted(name: str) -> list[str]:
+    return [part.zfill(20) if part.isdecimal() else part for part in re.split(r"(\d+)", name)]
 
 
-def _distinguishing_values(config: dict[str, Any], configs: list[dict[str, Any]]) -> dict[str, Any]:
-    """The values in which it differs from another config. A class's arguments count only within that class."""
+def _refuse_unless_missing(error: OSError) -> None:
+    if isinstance(error, PermissionError) and Path(error.filename).name != "lost+found":
+        raise InputError(f"Cannot look for runs in {error.filename}: {error.strerror}. Name the other folders.")
 
-    def differs(key: str, other: dict[str, Any]) -> bool:
-        owner, is_argument, _ = key.partition(".init_args.")
-        comparable = not is_argument or other.get(f"{owner}.class_path") == config.get(f"{owner}.class_path")
-        return comparable and other.get(key) != config[key]
 
-    differing = (key for key in config if any(differs(key, other) for other in configs))
-    return {key: config[key] for key in differing if (key, config[key]) != ("model.lr_scheduler", None)}
+def _holds_nothing(path: Path) -> InputError:
+    return InputError(f"{path} holds no run ({METRICS_FILE} and {CURVES_FILE}) and no sweep ({MANIFEST_FILE}).")

@@ -1,112 +1,152 @@
 """The settings of a report, measured by one rule, and the choice of those to show."""
 
 from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import zip_longest
-from typing import Any
 
 from stabgap_pl.errors import InputError
-from stabgap_pl.metrics.curves import Curves, Measure
-from stabgap_pl.metrics.registry import RUN_METRICS
-from stabgap_pl.metrics.summary import Window, check_settings, remeasure
-from stabgap_pl.report.groups import Group, Run, ranked
-from stabgap_pl.storage.runs import read_curves
+from stabgap_pl.metrics.registry import DEFAULT_RANKING, RUN_METRICS
+from stabgap_pl.metrics.summary import Window
+from stabgap_pl.report.collect import Collection
+from stabgap_pl.report.grouping import REPEAT_KEY
+from stabgap_pl.report.groups import Group, can_rank, full_names, ranked
+from stabgap_pl.report.mean_curves import MeanCurves
+from stabgap_pl.report.measuring import choose_metric, measure_alike
+from stabgap_pl.storage.identity import with_setting
 
-GapKey = tuple[int, int, int]  # the task, the stretch, and the task trained in it
+_MOST_NAMES_IN_AN_ERROR = 6
 
-_MOST_GAPS = 6
+
+@dataclass(frozen=True)
+class Choices:
+    """The options of `stabgap report`. `labels` has a part of a setting's label, and the label to use instead."""
+
+    rank_by: str | None = None
+    window: Window = None
+    smoothing: float | None = None
+    top: int = 15
+    metric: str | None = None
+    baseline: str | None = None
+    labels: Sequence[Sequence[str]] = ()
+    task: int | None = None
+    switch: int | None = None
+    span: int | None = None
+    width: float | None = None
 
 
 class Study:
     """
     Attributes:
-        shown: The `top` best settings of each sweep, in their sweep's order.
+        names: Each setting's label in this report.
+        shown: The `top` best settings of each sweep and the baseline, in their sweep's order.
         drawn: At most `top` of those, from all sweeps alike.
     """
 
-    def __init__(self, groups: list[Group], rank_by: str, window: Window, smoothing: float | None, top: int) -> None:
-        if rank_by not in RUN_METRICS:
-            raise InputError(f"--rank-by is {rank_by!r}; the metrics are {', '.join(RUN_METRICS)}.")
-        self.groups, self.rank_by, self.smoothing = groups, rank_by, smoothing
-        self.runs = [run for group in groups for run in group.runs]
-        finished = [run for group in groups for run in group.finished]
-        self.measure = _common_measure(finished)
-        self.notes: list[str] = []
-        self.window = self._measure_alike(finished, window)
+    def __init__(self, found: Collection, choices: Choices) -> None:
+        self.choices, self.notes = choices, found.notes
+        self.measure = choose_metric(found, choices.metric)
+        self.groups, self.runs = found.groups, found.runs
+        finished = [run for group in self.groups for run in group.finished]
+        self.window = measure_alike(found, finished, choices.window, choices.smoothing)
+        self.rank_by = self._ranking(choices.rank_by, found.rank_by)
         self.sources: dict[str, list[Group]] = defaultdict(list)
-        for group in groups:
-            self.sources[group.source + _stage_suffix(group)].append(group)
-        best = [ranked(members, rank_by)[:top] for members in self.sources.values()]
-        in_turn = [group for place in zip_longest(*best) for group in place if group is not None]
+        for group in self.groups:
+            self.sources[group.source + group.stage_suffix].append(group)
+        self.names = self._first_names = full_names(self.groups)
+        self._rename(choices.labels)
+        named = [self._find("--baseline", choices.baseline)] if choices.baseline is not None else []
+        if named and not named[0].finished:
+            raise InputError(f"--baseline {self.names[named[0]]} has no finished run.")
+        best = [ranked(members, self.rank_by)[: choices.top] for members in self.sources.values()]
+        in_turn = [*named, *(group for place in zip_longest(*best) for group in place if group and group not in named)]
         self.shown = self._in_order(in_turn)
-        self.drawn = self._in_order([group for group in in_turn if group.finished][:top])
-        self._has_several_sources = len({group.source for group in groups}) > 1
-        self._curves: dict[int, list[Curves]] = {}
+        self.drawn = self._in_order([group for group in in_turn if group.finished][: choices.top])
+        # Not the best: a setting chosen for its luck would make the others look worse than they are.
+        comparable = [group for group in self.drawn if len(group.finished) > 1] or self.drawn
+        self.baseline = next(iter(named or comparable), None)
+        self._note_what_differs()
 
-    def name(self, group: Group) -> str:
-        prefix = f"{group.source}: " if self._has_several_sources and group.values else ""
-        return prefix + group.label + _stage_suffix(group)
+    @cached_property
+    def stretches(self) -> list[int]:
+        """Those that begin with a switch at which a shown setting has a gap."""
+        runs = (run for group in self.shown for run in group.finished)
+        return sorted({gap["stretch"] for run in runs for gap in run.metrics["gaps"]})
 
-    def curves(self, group: Group) -> list[Curves]:
-        """Each finished run's curves, smoothed if the report is."""
-        if id(group) not in self._curves:
-            stored = [read_curves(run.folder, run.metrics) for run in group.finished]
-            self._curves[id(group)] = [one.smoothed(self.smoothing) if self.smoothing else one for one in stored]
-        return self._curves[id(group)]
+    @cached_property
+    def means(self) -> dict[Group, MeanCurves]:
+        """Setting by setting, so that only one's curves are in memory at a time."""
+        smoothing, means = self.choices.smoothing, {}
+        for group in (group for group in self.shown if group.finished):
+            curves = [run.curves().smoothed(smoothing) if smoothing else run.curves() for run in group.finished]
+            means[group] = MeanCurves.of(curves, self.choices.task)
+        return means
 
-    def gap_keys(self) -> list[GapKey]:
-        """The gaps to tabulate: task 1's first, as in the thesis."""
-        gaps = (gap for group in self.shown for run in group.finished[:1] for gap in run.metrics["gaps"])
-        return sorted(set(map(_key_of, gaps)))[:_MOST_GAPS]
+    @cached_property
+    def evaluations(self) -> dict[Group, str]:
+        """What each shown setting was scored on, where its runs say."""
+        return {group: _evaluation(group) if group.finished else "" for group in self.shown}
+
+    def _ranking(self, given: str | None, of_sweep: str | None) -> str:
+        if given is None:
+            usual = (of_sweep or DEFAULT_RANKING, DEFAULT_RANKING)
+            return next((name for name in usual if can_rank(self.groups, name)), "mean_final_accuracy")
+        if given not in RUN_METRICS:
+            raise InputError(f"--rank-by is {given!r}; the metrics are {', '.join(RUN_METRICS)}.")
+        if not can_rank(self.groups, given):
+            raise InputError(f"--rank-by is {given}, which no setting has in all its runs.")
+        return given
+
+    def _rename(self, labels: Sequence[Sequence[str]]) -> None:
+        self.names = self.names | {self._find("--label", part): name for part, name in labels}
+        for _, name in labels:
+            if [*self.names.values()].count(name) != 1:
+                raise InputError(f"--label must give each setting a name of its own, which {name!r} is not.")
+
+    def _find(self, option: str, text: str) -> Group:
+        """A whole label wins over one of its values, and that over any part: lr=0.1 does not mean lr=0.15."""
+        for fits in (str.__eq__, lambda name, part: part in name.replace(": ", ", ").split(", "), str.__contains__):
+            for names in (self.names, self._first_names):
+                found = [group for group, name in names.items() if fits(name, text)]
+                if len(found) == 1:
+                    return found[0]
+                if found:
+                    raise InputError(f"{option} {text!r} fits {len(found)} settings: {self._listed(found)}.")
+        raise InputError(f"{option} {text!r} is part of no setting's label: {self._listed(self.groups)}.")
+
+    def _listed(self, groups: list[Group]) -> str:
+        names = [repr(self.names[group][:80]) for group in groups[:_MOST_NAMES_IN_AN_ERROR]]
+        return ", ".join(names + ["..."] * (len(groups) > len(names)))
 
     def _in_order(self, chosen: list[Group]) -> list[Group]:
-        ids = set(map(id, chosen))
-        return [group for group in self.groups if id(group) in ids]
+        wanted = set(chosen)
+        return [group for group in self.groups if group in wanted]
 
-    def _measure_alike(self, runs: list[Run], window: Window) -> int | None:
-        check_settings(None if window == "all" else window, 1 if self.smoothing is None else self.smoothing)
-        stored_windows = {run.metrics.get("window") for run in runs}
-        if window is None and len(stored_windows) > 1:
-            self.notes.append("The runs were stored with different windows, so all are measured over the whole task.")
-        steps = None if window == "all" else window or (stored_windows.pop() if len(stored_windows) == 1 else None)
-        weights = {run.metrics.get("smoothing") for run in runs}
-        common = {"smoothing": weights.pop()} if len(weights) == 1 and None not in weights else {}
-        for run in runs:
-            is_as_stored = "gaps" in run.metrics and run.metrics["window"] == steps and common
-            if self.smoothing is not None or not is_as_stored:
-                curves = read_curves(run.folder, run.metrics)
-                run.metrics |= remeasure(curves, True, common, steps or "all", self.smoothing)[1]
-        return steps
-
-
-def gaps_of(runs: list[Run], key: GapKey) -> list[dict[str, Any]]:
-    """That gap in each run that has it, with the length of the task during which it was measured."""
-    return [
-        gap | {"task_length": run.metrics["task_ends"][key[1] - 1] - gap["switch_step"]}
-        for run in runs
-        for gap in run.metrics["gaps"]
-        if _key_of(gap) == key
-    ]
+    def _note_what_differs(self) -> None:
+        if any(group.stage == "runs" and REPEAT_KEY in group.values for group in self.groups):
+            self.notes.append(
+                "Some runs have the setting and seed of an earlier one, but other curves. They are kept apart as "
+                "repeats. Give each run its own run_seed, and put what differs into its setting."
+            )
+        if sum(group.stage == "runs" and not group.runs[0].metrics["setting"] for group in self.groups) > 1 and all(
+            len(group.runs) == 1 for group in self.groups
+        ):
+            self.notes.append("Runs without a setting stand alone. --group-by parent makes a folder's runs its seeds.")
+        environments = [run.metrics.get("environment") or {} for group in self.groups for run in group.finished]
+        for key in ("device", "processes", "torch"):
+            if len(found := sorted({str(one[key]) for one in environments if key in one})) > 1:
+                self.notes.append(f"The runs differ in {key} ({', '.join(found)}), and so in rounding.")
 
 
-def gap_name(key: GapKey) -> str:
-    return f"task {key[0]} during {stretch_name(*key[1:])}"
-
-
-def stretch_name(stretch: int, train_task: int) -> str:
-    return f"task {train_task}" if stretch == train_task else f"task {train_task} (stretch {stretch})"
-
-
-def _key_of(gap: dict[str, Any]) -> GapKey:
-    return gap["task"], gap["stretch"], gap["train_task"]
-
-
-def _stage_suffix(group: Group) -> str:
-    return " (fresh seeds)" if group.stage == "rerun" else ""
-
-
-def _common_measure(runs: list[Run]) -> Measure:
-    measures = {Measure(**run.metrics["measure"]) for run in runs}
-    if len(measures) > 1:
-        names = " and ".join(sorted(measure.name for measure in measures))
-        raise InputError(f"These runs measure different things ({names}). Report them apart.")
-    return next(iter(measures), Measure())
+def _evaluation(group: Group) -> str:
+    metrics = with_setting(group.finished[0].folder, group.finished[0].metrics)
+    setting = metrics.get("setting") or {}
+    stored = {key: setting.get(f"eval.{key}") for key in ("num_samples", "resample")}
+    sampling = stored if "eval.resample" in setting else metrics.get("sampling")
+    if not sampling:
+        return ""
+    samples = "held-out samples" if setting.get("data.holdout") else "samples"
+    if sampling["num_samples"] is None:
+        return f"all {samples}"
+    return f"up to {sampling['num_samples']} {samples}, {'resampled' if sampling['resample'] else 'fixed'}"

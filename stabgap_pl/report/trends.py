@@ -1,45 +1,49 @@
-"""Each metric against a swept value: the thesis's figures 7 to 11."""
+"""Each metric against a swept number."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
+from statistics import fmean
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
 
 from stabgap_pl.metrics.gaps import RECOVERY_PERCENTS
 from stabgap_pl.metrics.statistics import enough_recovered
-from stabgap_pl.report.figures import Picture
-from stabgap_pl.report.groups import Group, Run, left_out
+from stabgap_pl.report.figures import PAGE_WIDTH, Picture, omissions, panel_grid
+from stabgap_pl.report.grouping import REPEAT_KEY
+from stabgap_pl.report.groups import Group, Run
 from stabgap_pl.report.labels import short_key
 from stabgap_pl.report.plots import style
 from stabgap_pl.report.plots.seeds import draw_trend
-from stabgap_pl.report.study import GapKey, Study, gap_name, gaps_of
+from stabgap_pl.report.study import Study
 
 _MOST_TRENDS = 10
-_MOST_LINES = 3
 
 ByValue = dict[float, list[Run]]
+Line = Callable[[list[Run]], list[float]]
 
 
 def trend_pictures(study: Study) -> Iterator[Picture]:
     swept = ((source, *pair) for source, groups in study.sources.items() for pair in _swept_numbers(groups))
     for number, (source, key, by_value) in enumerate(islice(swept, _MOST_TRENDS), 1):
-        omitted = left_out(run for group in study.sources[source] if key in group.values for run in group.runs)
         caption = (
-            "Mean and standard deviation over all runs with that value, whatever their other settings; straight lines "
-            f"are least-squares fits. Recovery is drawn where 85% of runs recovered. Left out: {omitted}."
+            "Mean and standard deviation over all runs with that value, whatever their other settings, of each run's "
+            "mean over its gaps. Recovery is drawn where 85% of the gaps recovered."
         )
-        yield Picture(f"trend_{number}", f"{source}: {key}", caption, _figure(study, short_key(key), by_value))
+        omitted = omissions([group for group in study.sources[source] if key in group.values])
+        yield Picture(
+            f"trend_{number}", f"{source}: {key}", caption + omitted, _figure(study, short_key(key), by_value)
+        )
 
 
 def _swept_numbers(groups: list[Group]) -> Iterator[tuple[str, ByValue]]:
     # Runs that no sweep laid out are a series only if they differ in nothing but numbers.
-    if any(type(value) not in (int, float) for g in groups if g.stage == "runs" for value in g.values.values()):
+    unswept = (pair for group in groups if group.stage == "runs" for pair in group.values.items())
+    if any(type(value) not in (int, float) or key == REPEAT_KEY for key, value in unswept):
         return iter(())
     by_key: defaultdict[str, ByValue] = defaultdict(dict)
     for group in groups:
@@ -50,72 +54,59 @@ def _swept_numbers(groups: list[Group]) -> Iterator[tuple[str, ByValue]]:
 
 
 def _figure(study: Study, label: str, by_value: ByValue) -> Figure:
-    figure = Figure(figsize=(9.6, 5.8), layout="constrained")
-    final, height, recovery, slope, area, legends = figure.subplots(2, 3).flat
-    keys = study.gap_keys()[:_MOST_LINES]
-    tasks = min(_MOST_LINES, max(runs[0].metrics["tasks_followed"] for runs in by_value.values()))
-    for task in range(tasks):
-        _draw(final, by_value, partial(_final_scores, task), style.PALETTE[task], fit=False)
-    for ax, field in ((height, "height"), (slope, "drop_slope"), (area, "auc_loss")):
-        for key, colour in zip(keys, style.PALETTE, strict=False):
-            _draw(ax, by_value, partial(_gap_values, key, field), colour, fit=True)
-    for key, linestyle in zip(keys, ("-", "--"), strict=False):
-        for percent, colour in zip(RECOVERY_PERCENTS, style.PALETTE[_MOST_LINES:], strict=True):
-            _draw(recovery, by_value, partial(_recovery_shares, key, percent), colour, fit=False, linestyle=linestyle)
-    titles = (
-        f"Final {style.score_label(study.measure).lower()}",
-        "Height",
-        "Recovery time (% of the task's length)",
-        "Drop slope (points a step)",
-        "AUC-LOSS",
-    )
-    for ax, title in zip((final, height, recovery, slope, area), titles, strict=True):
-        ax.set(title=title, xlabel=label)
-    final.legend(
-        [_line(colour) for colour in style.PALETTE[:tasks]], [f"Task {t + 1}" for t in range(tasks)], fontsize=8
-    )
-    entries = {gap_name(key): _line(colour) for key, colour in zip(keys, style.PALETTE, strict=False)}
-    entries |= {
-        f"recovery to {p}%": _line(c) for p, c in zip(RECOVERY_PERCENTS, style.PALETTE[_MOST_LINES:], strict=True)
+    panels: dict[str, dict[str, Line]] = {
+        style.score_label(study.measure): {
+            "final": partial(_of_runs, "mean_final_accuracy"),
+            "learning": partial(_of_runs, "learning_accuracy"),
+        },
+        "Height": {
+            name.split("_")[0]: partial(_of_gaps, name) for name in ("height", "sustained_height", "lasting_drop")
+        },
+        "Recovery time (% of the task's length)": {f"to {p}%": partial(_recovery_shares, p) for p in RECOVERY_PERCENTS},
+        "Steps to the worst score": {"": partial(_of_gaps, "time_to_min")},
+        "Drop slope, for each step": {"": partial(_of_gaps, "drop_slope")},
+        "AUC-LOSS": {"": partial(_of_gaps, "auc_loss")},
     }
-    entries |= {
-        f"recovery of {gap_name(key)}": _line("0.5", dash) for key, dash in zip(keys, ("-", "--"), strict=False)
-    }
-    legends.axis("off")
-    legends.legend(entries.values(), entries, loc="center", frameon=False, fontsize=8)
+    width = study.choices.width or PAGE_WIDTH
+    rows, columns = panel_grid(len(panels), width)
+    figure = Figure(figsize=(width, 2.6 * rows), layout="constrained")
+    for index, (title, lines) in enumerate(panels.items(), 1):
+        ax = figure.add_subplot(rows, columns, index, title=title, xlabel=style.shortened(label, 40))
+        for (name, line), colour in zip(lines.items(), style.PALETTE, strict=False):
+            _draw(ax, by_value, line, colour, name)
+        if min(by_value) > 0 and max(by_value) / min(by_value) >= 100:
+            ax.set_xscale("log")
+            ax.xaxis.set_major_formatter("{x:g}")
+            ax.tick_params(axis="x", which="minor", labelbottom=False)
+        if len(lines) > 1:
+            ax.legend(fontsize=8, frameon=False)
     return figure
 
 
-def _line(colour: Any, linestyle: Any = "-") -> Line2D:
-    return Line2D([], [], color=colour, linestyle=linestyle)
-
-
-def _draw(
-    ax: Axes,
-    by_value: ByValue,
-    values_of: Callable[[list[Run]], list[float]],
-    colour: Any,
-    fit: bool,
-    linestyle: str = "-",
-) -> None:
-    samples = [values_of(runs) for runs in by_value.values()]
+def _draw(ax: Axes, by_value: ByValue, line: Line, colour: Any, name: str) -> None:
+    samples = [line(runs) for runs in by_value.values()]
     mean = np.array([np.mean(values) if values else np.nan for values in samples])
     deviation = np.array([np.std(values, ddof=1) if len(values) > 1 else 0 for values in samples])
-    draw_trend(ax, np.array(list(by_value), float), mean, deviation, colour, fit, linestyle)
+    draw_trend(ax, np.array(list(by_value), float), mean, deviation, colour, name)
 
 
-def _final_scores(task_index: int, runs: list[Run]) -> list[float]:
-    last_rows = (run.metrics["final_accuracy"][-1] for run in runs)
-    return [row[task_index] for row in last_rows if task_index < len(row) and row[task_index] is not None]
+def _of_runs(name: str, runs: list[Run]) -> list[float]:
+    return [run.metrics[name] for run in runs]
 
 
-def _gap_values(key: GapKey, field: str, runs: list[Run]) -> list[float]:
-    return [gap[field] for gap in gaps_of(runs, key) if gap[field] is not None]
+def _of_gaps(name: str, runs: list[Run]) -> list[float]:
+    per_run = ([gap[name] for gap in run.metrics["gaps"]] for run in runs)
+    return [fmean(own) for own in per_run if own and None not in own]
 
 
-def _recovery_shares(key: GapKey, percent: int, runs: list[Run]) -> list[float]:
-    gaps = gaps_of(runs, key)
-    times = [gap["recovery"][str(percent)] for gap in gaps]
-    if not enough_recovered(times):
+def _recovery_shares(percent: int, runs: list[Run]) -> list[float]:
+    def share(run: Run, gap: dict[str, Any]) -> float | None:
+        steps = gap["recovery"][str(percent)]
+        return (
+            None if steps is None else 100 * steps / (run.metrics["task_ends"][gap["stretch"] - 1] - gap["switch_step"])
+        )
+
+    per_run = [[share(run, gap) for gap in run.metrics["gaps"]] for run in runs]
+    if not enough_recovered([one for own in per_run for one in own]):
         return []
-    return [100 * time / gap["task_length"] for time, gap in zip(times, gaps, strict=True) if time is not None]
+    return [fmean(known) for own in per_run if (known := [one for one in own if one is not None])]

@@ -9,13 +9,10 @@ import yaml
 
 from stabgap_pl.errors import InputError
 from stabgap_pl.limits import MAX_CONFIG_BYTES, check_count
+from stabgap_pl.storage.files import CONFIG_FILE
 
 CONFIG_ENCODING = "utf-8-sig"
-# The keys, or key prefixes, that decide a run's curves.
-RESULT_KEYS = (
-    *("seed_everything", "model.", "data.", "eval.", "scheduler_reset.", "ema."),
-    *("trainer.precision", "trainer.accumulate_grad_batches", "trainer.gradient_clip_", "trainer.sync_batchnorm"),
-)
+CONFIG_SUFFIXES = (".yaml", ".yml")
 
 
 class _StrictLoader(yaml.SafeLoader):
@@ -38,19 +35,49 @@ _StrictLoader.add_implicit_resolver(
 
 
 def read_config(path: Path) -> dict[str, Any]:
+    config = _read_yaml(path)
+    if not isinstance(config, dict):
+        raise InputError(f"{path} holds no `key: value` settings.")
+    return config
+
+
+def read_run_config(folder: Path) -> dict[str, Any]:
+    """The config of a run of `stabgap fit`; empty if the run is from another program, which may write one too."""
+    try:
+        config = yaml.load((folder / CONFIG_FILE).read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+    except (OSError, yaml.YAMLError):
+        return {}
+    is_ours = isinstance(config, dict) and {"eval.num_samples", "data.steps_per_task"} <= flatten(config).keys()
+    return config if is_ours else {}
+
+
+def with_named_configs(config: Mapping[str, Any], folder: Path, above: int = 0) -> dict[str, Any]:
+    """With the content of each file that stands for a section or a class, as in `eval: eval.yaml`, in its place.
+
+    Such a name is relative to `folder`, or else to the working folder. Deeper keys are arguments, which may be paths.
+    """
+    whole = {}
+    for key, value in config.items():
+        depth, own_folder = above + len(str(key).split(".")), folder
+        if depth <= 2 and isinstance(value, str) and value.endswith((*CONFIG_SUFFIXES, ".json")):
+            places = (parent / Path(value).expanduser() for parent in (folder, Path()))
+            if path := next(filter(Path.is_file, places), None):
+                value, own_folder = _read_yaml(path), path.parent
+        whole[key] = with_named_configs(value, own_folder, depth) if isinstance(value, dict) and depth < 2 else value
+    return whole
+
+
+def _read_yaml(path: Path) -> Any:
     if not path.is_file():
         raise InputError(f"There is no config file {path}. `stabgap configs DIR` copies the shipped ones.")
     check_count(f"The size in bytes of {path}", path.stat().st_size, least=0, most=MAX_CONFIG_BYTES)
     try:
-        config = yaml.load(path.read_text(CONFIG_ENCODING), _StrictLoader)
+        return yaml.load(path.read_text(CONFIG_ENCODING), _StrictLoader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{path}{line}: {error.problem}.") from error
     except (yaml.YAMLError, UnicodeDecodeError, RecursionError) as error:
         raise InputError(f"{path} is not a YAML file in UTF-8.") from error
-    if not isinstance(config, dict):
-        raise InputError(f"{path} holds no `key: value` settings.")
-    return config
 
 
 def flatten(config: Mapping[Any, Any], depth: int = 8) -> dict[str, Any]:
@@ -66,8 +93,3 @@ def flatten(config: Mapping[Any, Any], depth: int = 8) -> dict[str, Any]:
         else:
             flat[str(key)] = value
     return flat
-
-
-def result_settings(config: Mapping[Any, Any]) -> dict[str, Any]:
-    """The settings that decide a run's curves, by dotted key."""
-    return {key: value for key, value in flatten(config).items() if key.startswith(RESULT_KEYS)}

@@ -1,10 +1,10 @@
-"""Keeping users' text as text in terminals and spreadsheets."""
+"""Keeping users' text as text in terminals, shells and spreadsheets."""
 
 import re
+import shlex
+import sys
+from pathlib import Path
 from typing import Any
-
-# Our dashes and negative figures, such as "- (3/20)" and "-0.5 ± 0.1".
-_OWN_FIGURE = re.compile(r"-( \(\d+/\d+\))?|-[\d.]+( [±\[][-\d. ,/()\]]+)?")
 
 
 def printable(text: str) -> str:
@@ -14,6 +14,15 @@ def printable(text: str) -> str:
 
 def spreadsheet_text(cell: Any) -> Any:
     """Text that a spreadsheet will not run as a formula."""
-    if not isinstance(cell, str) or _OWN_FIGURE.fullmatch(cell):
+    if not isinstance(cell, str):
         return cell
     return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+
+
+def for_shell(path: Path) -> str:
+    """`path` as one word of a command that is to be typed in the working folder."""
+    short = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+    text = str(path.absolute() if str(short).startswith("-") else short)
+    if sys.platform != "win32":
+        return shlex.quote(text)
+    return text if re.fullmatch(r"[\w.:\\/-]+", text) else f'"{text}"'  # cmd knows no single quotes

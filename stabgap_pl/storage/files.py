@@ -1,6 +1,7 @@
 """The names of a run's files, and writing that a kill cannot leave half done."""
 
 import json
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -27,15 +28,34 @@ def column_name(channel: str, task: int) -> str:
     return f"{channel}_task_{task}" if channel else f"task_{task}"
 
 
+def current(path: Path) -> Path:
+    """Where the latest content of `path` is."""
+    return stand_in if (stand_in := _stand_in(path)).exists() else path
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a path to write to, which then replaces `path` at once: a kill leaves the old file or the new."""
-    partial = path.with_name(f".{path.name}.partial")
+    """Yield a path to write to, which then replaces `path` at once: a kill leaves the old file or the new.
+
+    Windows lets nothing replace a file that a spreadsheet holds open. Until it is free, a file beside it stands in.
+    """
+    partial, stand_in = path.with_name(f".{path.name}.partial"), _stand_in(path)
     try:
         yield partial
-        partial.replace(path)
+        try:
+            partial.replace(path)
+        except PermissionError:
+            if not stand_in.exists():
+                warnings.warn(f"{path} is in use, so its new content goes to {stand_in.name}.", stacklevel=1)
+            partial.replace(stand_in)
+        else:
+            stand_in.unlink(missing_ok=True)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _stand_in(path: Path) -> Path:
+    return path.with_suffix(f".new{path.suffix}")
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:

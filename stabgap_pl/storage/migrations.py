@@ -14,6 +14,26 @@ def run_1_to_2(run: dict[str, Any]) -> dict[str, Any]:
     return run
 
 
+def run_2_to_3(run: dict[str, Any]) -> dict[str, Any]:
+    """Version 2 lacked some metrics and defined others differently. Without `gaps`, readers measure the curves anew."""
+
+    def without_gaps(results: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in results.items() if key != "gaps"}
+
+    others = {name: without_gaps(results) for name, results in run.get("other_metrics", {}).items()}
+    return without_gaps(run) | ({"other_metrics": others} if others else {})
+
+
+def sweep_1_to_2(manifest: dict[str, Any]) -> dict[str, Any]:
+    """Version 1's checks said too little, and it had one environment for all runs."""
+    return {key: value for key, value in manifest.items() if key not in ("checked", "environment")}
+
+
+def fit_1_to_2(state: dict[str, Any]) -> dict[str, Any]:
+    """Version 1 did not say which code it had trained."""
+    return state | {"contents": {}}
+
+
 def boundaries_1_to_2(state: dict[str, Any]) -> dict[str, Any]:
     """Version 1 had only the readings."""
     readings = state["marker"] or []

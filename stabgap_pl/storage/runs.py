@@ -12,8 +12,9 @@ import numpy as np
 
 from stabgap_pl.errors import InputError
 from stabgap_pl.metrics.curves import Curves, Measure, Values
+from stabgap_pl.metrics.summary import remeasure
 from stabgap_pl.storage import formats
-from stabgap_pl.storage.files import CURVES_FILE, METRICS_FILE, RAW, column_name, replacing, write_json
+from stabgap_pl.storage.files import CURVES_FILE, METRICS_FILE, RAW, column_name, current, replacing, write_json
 from stabgap_pl.storage.schemas import MeasureResults, Status
 
 
@@ -44,8 +45,11 @@ def write_metrics(directory: Path, metrics: Mapping[str, Any]) -> None:
 
 
 def read_metrics(directory: Path) -> dict[str, Any] | None:
-    """The folder's `metrics.json` in the current version, or None if it has none that stabgap wrote."""
-    path = directory / METRICS_FILE
+    """The folder's `metrics.json` in the current version, or None if it has none that stabgap wrote.
+
+    Unless it has `gaps`, its metrics are missing or outdated; see `with_results`.
+    """
+    path = current(directory / METRICS_FILE)
     if not path.is_file():
         return None
     try:
@@ -57,13 +61,26 @@ def read_metrics(directory: Path) -> dict[str, Any] | None:
     return formats.RUN.stamped(formats.RUN.read(metrics, path))
 
 
+def with_results(directory: Path, metrics: dict[str, Any]) -> dict[str, Any]:
+    """`metrics` with all of today's results, measured from the curves if they were not stored."""
+
+    def measured(channel: str, stored: dict[str, Any]) -> dict[str, Any]:
+        curves = read_curves(directory, metrics, channel)
+        return stored | remeasure(curves, metrics["status"] == "finished", stored, None, None)[1]
+
+    if "gaps" in metrics:
+        return metrics
+    others = {name: measured(name, stored) for name, stored in metrics.get("other_metrics", {}).items()}
+    return measured("", metrics) | ({"other_metrics": others} if others else {})
+
+
 def read_curves(directory: Path, metrics: Mapping[str, Any], channel: str = "") -> Curves:
     """The curves beside `metrics`: the main metric's, or another channel's."""
     # Late, since training never reads a table and pandas is slow to import.
     from stabgap_pl.storage.importers.delimited import read_delimited
     from stabgap_pl.storage.importers.series import read_own_columns
 
-    steps, read = read_own_columns(read_delimited(directory / CURVES_FILE, "step"))
+    steps, read = read_own_columns(read_delimited(current(directory / CURVES_FILE), "step"))
 
     def scores(channel: str) -> Values:
         return np.column_stack([read(column_name(channel, task + 1)) for task in range(len(metrics["task_names"]))])
@@ -86,19 +103,26 @@ class CurvesWriter:
     """Writes `curves.csv` whole, then keeps it up to date one row at a time."""
 
     def __init__(self, directory: Path, columns: Sequence[str], rows: Iterable[Sequence[float]]) -> None:
-        self._path = directory / CURVES_FILE
         self._last_line = b""
-        with replacing(self._path) as partial, partial.open("wb") as file:
+        with replacing(directory / CURVES_FILE) as partial, partial.open("wb") as file:
             file.write(",".join(columns).encode() + b"\n")
             for row in rows:
                 self._last_line = _line(row)
                 file.write(self._last_line)
             self._size = file.tell()
+        self._path = current(directory / CURVES_FILE)
+
+    @property
+    def uses_stand_in(self) -> bool:
+        return self._path.name != CURVES_FILE
 
     @property
     def is_up_to_date(self) -> bool:
         """False once anything else has written to the file, such as the process from which this one was restored."""
-        return self._path.is_file() and self._path.stat().st_size == self._size
+        try:
+            return self._path.stat().st_size == self._size
+        except FileNotFoundError:
+            return False
 
     def append(self, row: Sequence[float]) -> None:
         self._last_line = _line(row)

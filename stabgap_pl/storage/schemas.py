@@ -67,14 +67,38 @@ class SweepSetting(TypedDict):
     runs: dict[str, int]
 
 
+class Identity(TypedDict):
+    """See `storage.identity`. `setting` is the digest of the run's."""
+
+    setting: str
+    environment: Environment
+    window: int | None
+    smoothing: float
+
+
+class ValidSetting(TypedDict):
+    """What a worker found when it checked one of a sweep's settings.
+
+    Attributes:
+        contents: The digests of the code and data that it names.
+        unused: Why a key has no effect in it.
+    """
+
+    identity: Identity
+    contents: dict[str, str]
+    accelerator: str
+    steps: int
+    tasks: int
+    unused: dict[str, str]
+
+
 class Manifest(TypedDict):
-    """`sweep.json`. `trials` has each search's points, and `checked` the steps and tasks of each valid setting."""
+    """`sweep.json`. `trials` has each search's points, and `checked` spares a restart the check of its settings."""
 
     rank_by: str
     settings: list[SweepSetting]
     trials: NotRequired[dict[str, list[dict[str, Any]]]]
-    checked: NotRequired[dict[str, list[int]]]
-    environment: NotRequired[Environment]
+    checked: NotRequired[dict[str, ValidSetting]]
 
 
 class RecordState(TypedDict):
@@ -140,7 +164,8 @@ class BoundaryState(TypedDict):
 
 
 class FitState(TypedDict):
-    """What `stabgap fit` adds to a checkpoint."""
+    """What `stabgap fit` adds to a checkpoint. `contents` has the digests of the code and data that it names."""
 
     config: dict[str, Any]
+    contents: dict[str, str]
     random_state: dict[str, Any]

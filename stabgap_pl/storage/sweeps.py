@@ -4,6 +4,7 @@ import csv
 import json
 import shutil
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from stabgap_pl.errors import InputError
 from stabgap_pl.metrics.registry import RUN_METRICS
 from stabgap_pl.storage import formats
 from stabgap_pl.storage.escaping import spreadsheet_text
-from stabgap_pl.storage.files import replacing
+from stabgap_pl.storage.files import current, replacing
 from stabgap_pl.storage.schemas import Manifest
 
 MANIFEST_FILE = "sweep.json"
@@ -26,11 +27,14 @@ class SweepFolder:
     def run_folder(self, name: str) -> Path:
         return self.path / "runs" / name
 
+    def run_names(self) -> set[str]:
+        return {path.name for path in self.path.glob("runs/*")}
+
     def error_file(self, name: str) -> Path:
         return self.path / "failed" / f"{name}.txt"
 
     def read_manifest(self) -> Manifest | None:
-        path = self.path / MANIFEST_FILE
+        path = current(self.path / MANIFEST_FILE)
         if not path.is_file():
             return None
         try:
@@ -64,12 +68,13 @@ class ResultsWriter:
 
     def __init__(self, folder: SweepFolder, keys: list[str], rows: Iterable[dict[str, Any]]) -> None:
         self._path = folder.path / RESULTS_FILE
-        self._columns = [*keys, "seed", "stage", *RUN_METRICS, "engine", "run"]
+        self._columns = [*keys, "seed", "stage", *RUN_METRICS, "max_spacing", "engine", "run"]
         with replacing(self._path) as partial:
             self._write(partial, "w", [self._columns, *map(self._cells, rows)])
 
     def append(self, row: dict[str, Any]) -> None:
-        self._write(self._path, "a", [self._cells(row)])
+        with suppress(PermissionError):  # a spreadsheet holds it open; it is written whole again at the end
+            self._write(current(self._path), "a", [self._cells(row)])
 
     def _cells(self, row: dict[str, Any]) -> list[Any]:
         cells = (row.get(column) for column in self._columns)

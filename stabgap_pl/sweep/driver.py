@@ -1,6 +1,5 @@
 """A whole sweep, from its file to its ranked table."""
 
-import shlex
 import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -11,19 +10,18 @@ from tqdm import tqdm
 
 from stabgap_pl.errors import InputError
 from stabgap_pl.metrics.registry import RUN_METRICS
-from stabgap_pl.report.cells import mean_and_deviation
-from stabgap_pl.report.groups import Group, left_out, ranked
-from stabgap_pl.report.table import Table
+from stabgap_pl.report.groups import can_rank, ranked
+from stabgap_pl.storage.schemas import ValidSetting
 from stabgap_pl.storage.sweeps import LOCK_FILE, MANIFEST_FILE, RESULTS_FILE, SweepFolder
 from stabgap_pl.sweep import jobs
+from stabgap_pl.sweep.effects import refuse_keys_without_effect
 from stabgap_pl.sweep.executors import Workers
+from stabgap_pl.sweep.outcome import print_outcome
 from stabgap_pl.sweep.runner import Engine, Runner
 from stabgap_pl.sweep.search import probe_settings, run_search
 from stabgap_pl.sweep.settings import Setting
 from stabgap_pl.sweep.spec import SweepSpec
 
-_MOST_SETTINGS_PRINTED = 15
-_TITLES = {"grid": "Settings", "search": "Trials", "rerun": "The best settings again, on fresh seeds"}
 _BYTES_PER_RUN, _BYTES_PER_ROW, _BYTES_PER_SCORE = 16_000, 35, 6
 
 
@@ -34,28 +32,38 @@ def run_sweep(spec: SweepSpec, folder: SweepFolder, workers: Workers, engine: En
         settings = _settings_to_check(spec)
         with _locked(folder):
             runner = Runner(folder, workers, engine, spec.rank_by, progress)
-            runner.require_valid(settings)
+            _check(spec, settings, runner)
             if spec.search:
                 run_search(spec, spec.search, runner)
             else:
+                _keep_other_grids(spec, runner)
                 runner.run(settings, spec.seeds, "grid")
-            best = [group for group in ranked(runner.groups, spec.rank_by) if group.finished][: spec.rerun_best]
-            if best:
-                runner.run([spec.setting(group.values, is_rerun=True) for group in best], spec.rerun_seeds, "rerun")
-    _print_outcome(runner.groups, spec.rank_by, folder)
-    if spec.search and settings[0].merged()["data.holdout"]:
-        print("Trials were scored on held-out training images, not on the test set.")
+            if not can_rank(runner.groups, spec.rank_by):
+                raise InputError(
+                    f"No setting has {spec.rank_by} in all its runs, so none is best. The runs are kept in "
+                    f"{folder.path / RESULTS_FILE}; run the sweep again with another --rank-by."
+                )
+            best = [one for one in ranked(runner.groups, spec.rank_by) if one.signed_mean(spec.rank_by) is not None]
+            if again := [spec.setting(group.values, is_rerun=True) for group in best[: spec.rerun_best]]:
+                runner.run(again, spec.rerun_seeds, "rerun")
+    print_outcome(runner.groups, spec.rank_by, folder)
+    if spec.search:
+        are_held_out = all(setting.merged()["data.holdout"] for setting in settings)
+        images = "held-out training images, not on the test set" if are_held_out else "the test set, as the file asks"
+        print(f"Trials were scored on {images}.")
     return int(any(run.status == "failed" for group in runner.groups for run in group.runs))
 
 
 def dry_run(spec: SweepSpec, folder: SweepFolder, workers: Workers, engine: Engine) -> int:
     with closing(workers):
         runner, settings = Runner(folder, workers, engine, spec.rank_by, tqdm(disable=True)), _settings_to_check(spec)
-        runner.require_valid(settings)
-        missing = runner.missing(settings, spec.seeds)
-        ((_, timing),) = workers.completed(jobs.time_run, settings[:1])
-        start_up, per_step = timing.result()
-        size, sizes = workers.size, runner.sizes([job.setting for job in missing] or settings[:1])
+        valid = _check(spec, settings, runner)
+        _, missing = runner.enlist(settings, spec.seeds, "grid")
+        ((_, timing),) = workers.completed(jobs.time_run, [valid[0][0]])
+        if error := timing.exception():
+            raise InputError(f"A short run of the first setting failed: {error!r:.300}")
+        (start_up, per_step), size = timing.result(), workers.size
+    sizes = [(one["steps"], one["tasks"]) for one in [run.valid for run in missing] or [valid[0][1]]]
     reruns = spec.rerun_best * len(spec.rerun_seeds)
     count = spec.runs if spec.search else len(missing) + reruns
     seconds = count * sum(start_up + per_step * steps for steps, _ in sizes) / len(sizes) / max(1, min(size, count))
@@ -69,6 +77,30 @@ def dry_run(spec: SweepSpec, folder: SweepFolder, workers: Workers, engine: Engi
 
 def _settings_to_check(spec: SweepSpec) -> list[Setting]:
     return probe_settings(spec, spec.search) if spec.search else spec.grid_settings()
+
+
+def _check(spec: SweepSpec, settings: list[Setting], runner: Runner) -> list[tuple[Setting, ValidSetting]]:
+    """Refuse what cannot give a ranking of different settings, and say where the others will run."""
+    answers = runner.checker.require_valid(settings)
+    valid = [(setting, answer.valid) for setting, answer in zip(settings, answers, strict=True) if answer.valid]
+    if spec.is_whole:  # a key may have its effect in the settings that this command leaves out
+        refuse_keys_without_effect(settings, answers, spec.fixed_keys)
+    if RUN_METRICS[spec.rank_by].needs_two_tasks and all(one["tasks"] == 1 for _, one in valid):
+        raise InputError(
+            f"No run of one task has {spec.rank_by}. Rank by another, as in --rank-by mean_final_accuracy."
+        )
+    identities = (identity for _, one in valid for identity in runner.checker.identities(one))
+    print(f"Device: {', '.join(sorted({str(one['environment']['device']) for one in identities}))}", flush=True)
+    return valid
+
+
+def _keep_other_grids(spec: SweepSpec, runner: Runner) -> None:
+    """What earlier commands ran of the grids that `--only-grid` leaves out stays in the results, with its own seeds."""
+    kept = [entry for entry in runner.earlier if entry["stage"] == "grid" and spec.is_in_other_grid(entry["values"])]
+    settings = [spec.setting(entry["values"]) for entry in kept]
+    for entry, setting, answer in zip(kept, settings, runner.checker.check(settings), strict=True):
+        if answer.valid:
+            runner.enlist([setting], [*entry["runs"].values()], "grid")
 
 
 @contextmanager
@@ -85,30 +117,3 @@ def _locked(folder: SweepFolder) -> Iterator[None]:
         raise InputError(f"Cannot write to {path}: {error.strerror}.") from error
     with lock:
         yield
-
-
-def _print_outcome(groups: list[Group], rank_by: str, folder: SweepFolder) -> None:
-    columns = list(dict.fromkeys([rank_by, "mean_final_accuracy", "mean_height"]))
-    for stage, title in _TITLES.items():
-        best = ranked((group for group in groups if group.stage == stage), rank_by)
-        rows = [
-            [
-                group.label,
-                *(mean_and_deviation(group.metric(name)) for name in columns),
-                str(len(group.finished)),
-                left_out(group.runs),
-            ]
-            for group in best[:_MOST_SETTINGS_PRINTED]
-        ]
-        if rows:
-            print(f"\n{title}, best first ({len(rows)} of {len(best)}):\n")
-            print(
-                Table(["setting", *(RUN_METRICS[name].caption for name in columns), "runs", "left out"], rows).as_text()
-            )
-    runs = [run for group in groups for run in group.runs]
-    print(f"\nOf {len(runs)} runs, left out: {left_out(runs)}. The finished ones are in {folder.path / RESULTS_FILE}.")
-    if failed := next((run for run in runs if run.status == "failed"), None):
-        print(
-            f"Running the sweep again retries failed runs. One's error is in {folder.error_file(failed.folder.name)}."
-        )
-    print(f"Figures and tables: stabgap report {shlex.quote(str(folder.path.absolute()))}")

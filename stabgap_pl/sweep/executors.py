@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import shutil
 import signal
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -19,6 +20,8 @@ from concurrent.futures import (
 from typing import Any
 
 from stabgap_pl.errors import InputError
+
+_MOST_PROCESSES_ON_WINDOWS = 61  # ProcessPoolExecutor refuses more
 
 
 class Workers:
@@ -63,13 +66,14 @@ class Workers:
             return self._executor.submit(function, item)
 
 
-def local_workers(count: int | None, threads: int, most: int) -> Workers:
-    """One process for each GPU, or for each `threads` cores. With `count` 0, this process does the work."""
+def local_workers(count: int | None, threads: int, most: int, accelerators: set[str]) -> Workers:
+    """One process for each GPU that the runs may use, or for each `threads` cores. With `count` 0, this process."""
     if count == 0:
         return Workers(lambda: ThreadPoolExecutor(1), lambda: 1, lambda: None)
-    gpus, context = _gpus(), multiprocessing.get_context("spawn")
+    gpus, context = _gpus() if accelerators - {"cpu"} else [], multiprocessing.get_context("spawn")
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    size = min(count or len(gpus) or max(1, cores // threads), most)
+    usual = len(gpus) or (max(1, cores // threads) if accelerators <= {"cpu", "auto"} else 1)
+    size = min(count or usual, most, _MOST_PROCESSES_ON_WINDOWS if sys.platform == "win32" else most)
     others = set(multiprocessing.active_children())
 
     def start() -> Executor:

@@ -5,35 +5,49 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypedDict
 
+from stabgap_pl.storage.schemas import Environment, Identity, ValidSetting
 from stabgap_pl.sweep.settings import Job, Setting
 
 _ONE_AT_A_TIME = threading.Lock()
 
 
+class Machine(TypedDict):
+    """A worker's version of stabgap, and its environment under each value of `trainer.accelerator`."""
+
+    code: str
+    devices: dict[str, Environment]
+
+
 @dataclass(frozen=True)
 class Checked:
-    """A setting's size, or what is wrong with it."""
+    """What a setting is, or what is wrong with it. If it `names_files`, the answer holds only until they are edited."""
 
-    steps: int = 0
-    tasks: int = 0
+    valid: ValidSetting | None = None
+    names_files: bool = False
     error: str | None = None
+    killed_its_worker: bool = False
     warnings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """A run's files by name, or why it failed. They travel by value, so workers need no shared disk."""
+    """A run's identity and its files by name, or why it failed. They travel by value, so workers need no shared disk.
 
+    `found_contents` has the digests of the code and data, if the setting was no longer the one that had been checked.
+    """
+
+    identity: Identity | None = None
     files: dict[str, bytes] = field(default_factory=dict)
     error: str | None = None
+    found_contents: dict[str, str] | None = None
 
 
-def describe(outside_inputs: list[str]) -> tuple[dict[str, Any], dict[str, str]]:
+def describe(_: int) -> Machine:
     with _worker() as worker:
-        environment, fingerprints = worker.describe(outside_inputs)
-        return environment, fingerprints
+        machine: Machine = worker.describe()
+        return machine
 
 
 def check(alike: list[Setting]) -> list[Checked]:

@@ -1,26 +1,23 @@
 """Bringing a sweep's folder up to date with its settings."""
 
-import sys
-import warnings
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from functools import cached_property
+from typing import Any, Literal
 
 from tqdm import tqdm
 
 from stabgap_pl.errors import InputError
-from stabgap_pl.report.groups import Group, Run, sweep_group, sweep_run
-from stabgap_pl.report.labels import describe_values
-from stabgap_pl.storage.schemas import Manifest, Stage
+from stabgap_pl.report.groups import Group, Run, sweep_run
+from stabgap_pl.storage.identity import CONTENT_OF, differing_keys, digest, identity_of, with_setting
+from stabgap_pl.storage.runs import with_results
+from stabgap_pl.storage.schemas import Identity, Manifest, Stage, SweepSetting, ValidSetting
 from stabgap_pl.storage.sweeps import ResultsWriter, SweepFolder
 from stabgap_pl.sweep import jobs
+from stabgap_pl.sweep.checking import Checker, grouped_by_shared_part
+from stabgap_pl.sweep.effects import without_unused_keys
 from stabgap_pl.sweep.executors import Workers
 from stabgap_pl.sweep.settings import Job, Setting
-
-Item = TypeVar("Item")
-
-_SETTINGS_CHECKED_AT_ONCE = 200
 
 
 @dataclass(frozen=True)
@@ -29,139 +26,158 @@ class Engine:
     stack_size: int = 32
 
 
+@dataclass(frozen=True)
+class Missing:
+    """A run that the folder lacks, and where it belongs."""
+
+    job: Job
+    valid: ValidSetting
+    group: Group
+    position: int
+
+
 class Runner:
-    """Checks settings, trains the runs that the folder lacks, and records them. Only this process writes."""
+    """Lists settings, trains the runs that the folder lacks, and records them. Only this process writes.
+
+    Attributes:
+        earlier: The settings that the folder listed before.
+        trials: The points that each search has tried, kept so that it resumes.
+    """
 
     def __init__(
         self, folder: SweepFolder, workers: Workers, engine: Engine, rank_by: str, progress: "tqdm[Any]"
     ) -> None:
-        self.workers = workers
-        self.groups: list[Group] = []
-        self._folder, self._engine, self._progress = folder, engine, progress
-        earlier = folder.read_manifest() or Manifest(rank_by=rank_by, settings=[])
-        self._checked: dict[str, list[int]] = earlier.get("checked", {})
-        #: The points that each search has tried, kept so that it resumes.
-        self.trials: dict[str, list[dict[str, Any]]] = earlier.get("trials", {})
-        self._manifest: Manifest = {
-            "rank_by": rank_by,
-            "settings": [],
-            "trials": self.trials,
-            "checked": self._checked,
-        }
-        self._environment: dict[str, Any] = {}
-        self._fingerprints: dict[str, str] = {}
-        self._known: dict[str, Group] = {}
+        self.workers, self._folder, self._engine, self._rank_by = workers, folder, engine, rank_by
+        self._progress, self._stored = progress, folder.run_names()
+        manifest = folder.read_manifest() or Manifest(rank_by=rank_by, settings=[])
+        self.earlier, self.trials = manifest["settings"], manifest.get("trials", {})
+        self.checker = Checker(workers, manifest.get("checked", {}))
+        self._groups: dict[tuple[Stage, str], Group] = {}
+        self._errors: dict[str, str] = {}
 
-    def identities(self, settings: Sequence[Setting]) -> list[str]:
-        """What names a setting's runs: its config, the code and data it names, and the workers' environment."""
-        unknown = sorted(
-            {name for setting in settings for name in setting.outside_inputs()} - self._fingerprints.keys()
-        )
-        if unknown or not self._environment:
-            # Asking them all starts them all, so that they import torch side by side.
-            answers = [
-                done.result() for _, done in self.workers.completed(jobs.describe, [unknown] * self.workers.size)
-            ]
-            environment, fingerprints = min(answers, key=str)  # the same choice each time on a mixed cluster
-            self._environment = self._environment or environment | {"engine": self._engine.name}
-            self._fingerprints |= fingerprints
-        return [setting.identity(self._environment, self._fingerprints) for setting in settings]
+    @property
+    def groups(self) -> list[Group]:
+        return [*self._groups.values()]
 
-    def check(self, settings: Sequence[Setting]) -> list[str | None]:
-        """For each setting, why it cannot run."""
-        identities = self.identities(settings)
-        unchecked = {id(s): name for s, name in zip(settings, identities, strict=True) if name not in self._checked}
-        groups = _grouped_by_shared_part(
-            (s for s in settings if id(s) in unchecked), lambda s: s, _SETTINGS_CHECKED_AT_ONCE
-        )
-        if len(unchecked) > _SETTINGS_CHECKED_AT_ONCE:
-            print(f"Checking {len(unchecked):,} settings ...", file=sys.stderr)
-        errors, messages = {}, set()
-        for alike, future in self.workers.completed(jobs.check, groups):
-            for setting, result in zip(alike, future.result(), strict=True):
-                messages |= set(result.warnings)
-                errors[id(setting)] = result.error
-                if result.error is None:
-                    self._checked[unchecked[id(setting)]] = [result.steps, result.tasks]
-        for message in sorted(messages):
-            warnings.warn(message, stacklevel=1)
-        return [errors.get(id(setting)) for setting in settings]
-
-    def require_valid(self, settings: Sequence[Setting]) -> None:
-        invalid = [(setting, error) for setting, error in zip(settings, self.check(settings), strict=True) if error]
-        if invalid:
-            setting, error = invalid[0]
-            more = f" ({len(invalid) - 1} more settings are invalid.)" if invalid[1:] else ""
-            raise InputError(f"With {describe_values(setting.values) or 'the base config'}: {error}{more}")
-
-    def missing(self, settings: Sequence[Setting], seeds: Sequence[int]) -> list[Job]:
-        by_identity = dict(zip(self.identities(settings), settings, strict=True))
-        wanted = (Job(setting, seed, _run_name(name, seed)) for name, setting in by_identity.items() for seed in seeds)
-        return [job for job in wanted if not self._folder.run_folder(job.name).is_dir()]
-
-    def sizes(self, settings: Sequence[Setting]) -> list[list[int]]:
-        """The steps and tasks of settings that passed the check."""
-        return [self._checked[identity] for identity in self.identities(settings)]
+    def enlist(
+        self, settings: Sequence[Setting], seeds: Sequence[int], stage: Stage
+    ) -> tuple[list[Group], list[Missing]]:
+        """Each setting's group, and the runs that are yet to be made. Nothing is written."""
+        settings, groups, missing = without_unused_keys(settings, self.checker), [], list[Missing]()
+        for setting, answer in zip(settings, self.checker.check(settings), strict=True):
+            valid = answer.valid
+            names = (
+                [self._name(one) for one in self.checker.identities(valid)] if valid else [self.checker.key(setting)]
+            )
+            group = self._groups.setdefault((stage, min(names)), Group("base config", setting.values, stage, []))
+            listed = {run.seed for run in group.runs}  # joined grids may overlap
+            for seed in (seed for seed in seeds if seed not in listed):
+                name = self._stored_run(names, seed) or _run_name(names[0], seed)
+                group.runs.append(self._read(name, seed))
+                if valid is None:
+                    self._errors[name] = str(answer.error)
+                    group.runs[-1].status = "failed"
+                elif name not in self._stored:
+                    job = Job(setting, seed, name, valid["identity"]["setting"])
+                    missing.append(Missing(job, valid, group, len(group.runs) - 1))
+            groups.append(group)
+        return groups, missing
 
     def run(self, settings: Sequence[Setting], seeds: Sequence[int], stage: Stage) -> list[Group]:
         """Each setting's group, once all its runs have ended."""
-        identities, listed = self.identities(settings), len(self.groups)
-        for identity, setting in zip(identities, settings, strict=True):
-            if f"{stage} {identity}" not in self._known:  # joined grids may overlap
-                runs = {_run_name(identity, seed): seed for seed in seeds}
-                self._manifest["settings"].append({"values": setting.values, "stage": stage, "runs": runs})
-                self.groups.append(sweep_group(self._folder, self._manifest["settings"][-1], "base config"))
-                self._known[f"{stage} {identity}"] = self.groups[-1]
-        self._folder.write_manifest(self._manifest | {"environment": self._environment})
-        owners = {run.folder.name: (group, run) for group in self.groups[listed:] for run in group.runs}
-        missing = [job for job in self.missing(settings, seeds) if job.name in owners]
+        groups, missing = self.enlist(settings, seeds, stage)
         self._progress.total = (self._progress.total or 0) - (len(settings) * len(seeds) - len(missing))
-        self._train(missing, owners)
-        return [self._known[f"{stage} {identity}"] for identity in identities]
-
-    def _train(self, missing: list[Job], owners: dict[str, tuple[Group, Run]]) -> None:
-        results = self._write_results()
+        while self._errors:
+            self._folder.save_error(*self._errors.popitem())
+        results = self._write()
         if missing:
             self._progress.refresh()
+            self._train({one.job.name: one for one in missing}, results)
+            self._write()  # in the order of the grid, not of finishing
+        return groups
+
+    def _train(self, missing: dict[str, Missing], results: ResultsWriter) -> None:
+        wanted = [one.job for one in missing.values()]
         if self._engine.name == "stacked":
-            size = min(self._engine.stack_size, -(-len(missing) // self.workers.size))
-            function, batches = jobs.run_stacked, _grouped_by_shared_part(missing, lambda job: job.setting, size)
+            size = min(self._engine.stack_size, -(-len(wanted) // self.workers.size))
+            function, batches = jobs.run_stacked, grouped_by_shared_part(wanted, lambda job: job.setting, size)
         else:
-            function, batches = jobs.run_singly, [[job] for job in missing]
+            function, batches = jobs.run_singly, [[job] for job in wanted]
         for batch, future in self.workers.completed(function, batches):
             error = future.exception()
             outcomes = [jobs.Outcome(error=repr(error))] * len(batch) if error else future.result()
             for job, outcome in zip(batch, outcomes, strict=True):
-                if outcome.error is None:
-                    self._folder.save_run(job.name, outcome.files)
-                else:
-                    self._folder.save_error(job.name, outcome.error)
-                group, run = owners[job.name]
-                run.metrics = sweep_run(self._folder, job.name, job.seed).metrics
-                if run.status == "finished":
-                    results.append(_result_row(group, run))
+                self._record(missing[job.name], outcome, results)
                 self._progress.update()
-        if missing:
-            self._write_results()  # in the order of the grid, not of finishing
 
-    def _write_results(self) -> ResultsWriter:
+    def _record(self, missing: Missing, outcome: jobs.Outcome, results: ResultsWriter) -> None:
+        job, name = missing.job, missing.job.name
+        if outcome.found_contents is not None:
+            changed = [*differing_keys(missing.valid["contents"], outcome.found_contents), "A file of its config"][0]
+            raise InputError(
+                f"{changed.removeprefix(CONTENT_OF)} was edited while the sweep ran, or differs between workers. The "
+                "finished runs are kept. Run the sweep again: it continues if that is undone, and else starts anew."
+            )
+        if outcome.identity is None:
+            self._folder.save_error(name, str(outcome.error))
+        elif (name := _run_name(self._name(outcome.identity), job.seed)) not in self._stored:
+            self._folder.save_run(name, outcome.files)
+            self._stored.add(name)
+        missing.group.runs[missing.position] = run = self._read(name, job.seed)
+        if name != job.name:  # another kind of machine took it
+            self._write_manifest()
+        if run.status == "finished":
+            results.append(_result_row(missing.group, run))
+
+    def _name(self, identity: Identity, engine: str | None = None) -> str:
+        return digest([identity, engine or self._engine.name])
+
+    def _stored_run(self, names: list[str], seed: int) -> str | None:
+        for name in names:
+            if (run := _run_name(name, seed)) in self._stored:
+                return run
+        others = (_run_name(other, seed) for name in names for other in self._other_names.get(name, ()))
+        return next((run for run in others if run in self._stored), None)
+
+    @cached_property
+    def _other_names(self) -> dict[str, list[str]]:
+        """Earlier releases named runs by another rule, so these are found by what their files say that they are."""
+        examples, names = {run.partition("-")[0]: run for run in sorted(self._stored)}, dict[str, list[str]]()
+        for name, example in examples.items():
+            run = Run.read(self._folder.run_folder(example))
+            if run and run.metrics and not run.metrics.get("setting"):
+                metrics = with_setting(run.folder, run.metrics)
+                if metrics.get("setting"):
+                    names.setdefault(self._name(identity_of(metrics), metrics["engine"]), []).append(name)
+        return names
+
+    def _read(self, name: str, seed: int) -> Run:
+        run = sweep_run(self._folder, name, seed)
+        if run.status == "finished":
+            run.metrics = with_results(run.folder, run.metrics)
+        return run
+
+    def _write_manifest(self) -> None:
+        settings: list[SweepSetting] = [
+            {"values": one.values, "stage": one.stage, "runs": {run.folder.name: run.seed or 0 for run in one.runs}}
+            for one in self.groups
+        ]
+        stored = self.checker.stored
+        self._folder.write_manifest(
+            Manifest(rank_by=self._rank_by, settings=settings, trials=self.trials, checked=stored)
+        )
+
+    def _write(self) -> ResultsWriter:
+        self._write_manifest()
         keys = list(dict.fromkeys(key for group in self.groups for key in group.values))
         rows = (_result_row(group, run) for group in self.groups for run in group.finished)
         return ResultsWriter(self._folder, keys, rows)
 
 
-def _run_name(identity: str, seed: int) -> str:
-    return f"{identity}-seed{seed}"
+def _run_name(name: str, seed: int) -> str:
+    return f"{name}-seed{seed}"
 
 
 def _result_row(group: Group, run: Run) -> dict[str, Any]:
-    return run.metrics | group.values | {"seed": run.seed, "stage": group.stage, "run": f"runs/{run.folder.name}"}
-
-
-def _grouped_by_shared_part(
-    items: Iterable[Item], setting_of: Callable[[Item], Setting], size: int
-) -> list[list[Item]]:
-    groups = defaultdict(list)
-    for item in items:
-        groups[setting_of(item).shared_part].append(item)
-    return [alike[start : start + size] for alike in groups.values() for start in range(0, len(alike), size)]
+    own = {"seed": run.seed, "stage": group.stage, "max_spacing": run.max_spacing, "run": f"runs/{run.folder.name}"}
+    return run.metrics | group.values | own

@@ -4,8 +4,9 @@ from typing import Any
 
 from stabgap_pl.errors import InputError
 from stabgap_pl.report.groups import Group
+from stabgap_pl.seeding import Purpose, generator
 from stabgap_pl.sweep.runner import Runner
-from stabgap_pl.sweep.settings import Setting, digest
+from stabgap_pl.sweep.settings import Setting
 from stabgap_pl.sweep.spec import Search, SweepSpec
 
 
@@ -24,12 +25,12 @@ def run_search(spec: SweepSpec, search: Search, runner: Runner) -> None:
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     distributions = {key: _distribution(optuna.distributions, values) for key, values in search.ranges.items()}
     # The study lives in memory. What lasts is the list of points, whose runs are on disk like any others.
-    points = runner.trials.setdefault(digest([search.ranges, search.seed]), [])
+    points = runner.trials.setdefault(search.name, [])
     study = optuna.create_study(direction="maximize")
 
     def run(batch: list[dict[str, Any]]) -> None:
         settings = [spec.setting(_values(search, point)) for point in batch]
-        runner.check(settings)  # for its warnings; a combination that is invalid is recorded as failed
+        # A combination that is invalid is recorded as failed.
         for point, group in zip(batch, runner.run(settings, spec.seeds, "search"), strict=True):
             value = _trial_value(group, spec.rank_by)
             study.add_trial(optuna.trial.create_trial(params=point, distributions=distributions, value=value))
@@ -37,7 +38,8 @@ def run_search(spec: SweepSpec, search: Search, runner: Runner) -> None:
     if points:
         run(points[: search.trials])
     while len(points) < search.trials:
-        study.sampler = optuna.samplers.TPESampler(seed=search.seed + len(points))
+        draw = generator(search.seed, Purpose.SEARCH, len(points))
+        study.sampler = optuna.samplers.TPESampler(seed=int(draw.integers(2**32)))
         count = min(-(-runner.workers.size // len(spec.seeds)), search.trials - len(points))
         asked = [study.ask(distributions) for _ in range(count)]
         batch = [trial.params for trial in asked]

@@ -1,14 +1,13 @@
-"""One point of a study, and what identifies its runs."""
+"""One point of a study, and one run of it."""
 
-import hashlib
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from stabgap_pl.storage.configs import flatten
+from stabgap_pl.storage.identity import digest
 
 _SCHEDULE_PREFIXES = ("model.optimizer.", "model.lr_scheduler.")
-_CLASS_KEYS = ("class_path", "model.network", "model.optimizer", "model.lr_scheduler", "trainer.callbacks")
 
 
 @dataclass(frozen=True)
@@ -46,23 +45,19 @@ class Setting:
             flat |= flatten({key: value})
         return flat
 
-    def outside_inputs(self) -> set[str]:
-        """The class paths and the data set that it names: their content decides results too."""
-        merged = self.merged()
-        return {*_class_paths(merged), *([str(merged["data.dataset"])] if "data.dataset" in merged else [])}
-
-    def identity(self, environment: dict[str, Any], fingerprints: dict[str, str]) -> str:
-        config = {key: value for key, value in self.merged().items() if key != "seed_everything"}
-        return digest([config, environment, {name: fingerprints[name] for name in self.outside_inputs()}])
+    def without(self, keys: set[str]) -> "Setting":
+        overrides, values = ({k: v for k, v in own.items() if k not in keys} for own in (self.overrides, self.values))
+        return replace(self, overrides=overrides, values=values)
 
 
 @dataclass(frozen=True)
 class Job:
-    """One run to make. `name` is its folder's."""
+    """One run to make. `expected` is the digest that its full setting had when it was checked."""
 
     setting: Setting
     seed: int
     name: str
+    expected: str
 
 
 def as_arguments(overrides: dict[str, Any]) -> list[str]:
@@ -70,15 +65,3 @@ def as_arguments(overrides: dict[str, Any]) -> list[str]:
         f"--{key}={value if isinstance(value, str) else json.dumps(value, default=str)}"
         for key, value in overrides.items()
     ]
-
-
-def digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:16]
-
-
-def _class_paths(value: Any, key: str = "") -> list[str]:
-    if isinstance(value, dict):
-        return [path for inner, item in value.items() for path in _class_paths(item, str(inner))]
-    if isinstance(value, list):
-        return [path for item in value for path in _class_paths(item, key)]
-    return [value] if isinstance(value, str) and key.endswith(_CLASS_KEYS) else []

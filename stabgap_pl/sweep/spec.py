@@ -1,5 +1,7 @@
 """Reading a sweep file."""
 
+import hashlib
+import json
 import math
 import random
 import sys
@@ -10,11 +12,13 @@ from typing import Any
 from stabgap_pl.errors import InputError
 from stabgap_pl.limits import MAX_SWEEP_RUNS, check_count
 from stabgap_pl.metrics.registry import DEFAULT_RANKING, RUN_METRICS
-from stabgap_pl.storage.configs import flatten, read_config
+from stabgap_pl.storage.configs import flatten, read_config, with_named_configs
 from stabgap_pl.sweep.settings import Setting
 
 _KEYS = ("base", "set", "seeds", "grid", "sample", "sample_seed", "search", "rank_by", "rerun")
 _NOT_SWEPT = {"seed_everything": "use `seeds`", "threads": "use --threads", "ckpt_path": "runs start from scratch"}
+_ACCELERATOR = "trainer.accelerator"
+_HOLDOUT = "data.holdout"
 _SEARCH_HOLDOUT = 0.1
 _FIRST_FRESH_SEED = 1000
 
@@ -24,6 +28,12 @@ class Search:
     trials: int
     ranges: dict[str, Any]
     seed: int
+
+    @property
+    def name(self) -> str:
+        """What its trials are stored under. 1 and 1.0 differ here, since whole bounds give whole numbers."""
+        text = json.dumps([self.ranges, self.seed], sort_keys=True, default=str)
+        return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 class SweepSpec:
@@ -43,6 +53,7 @@ class SweepSpec:
         self.path = path
         content = _section(read_config(path) | changes, str(path), _KEYS)
         self._bases: dict[str, dict[str, Any]] = {}
+        self._files: dict[tuple[str, str], Any] = {}
         self._base = content.get("base")
         self._fixed = _overrides(content.get("set", {}), "set")
         self.threads: int = threads or self._read_base(self._base).get("threads") or 1
@@ -55,12 +66,12 @@ class SweepSpec:
         self.search = _search(content["search"]) if "search" in content else None
         if self.search and content.keys() & {"grid", "sample"}:
             raise InputError("A sweep has either a `search` or a `grid`; `set` fixes values for a search.")
-        self._grids = _grids(content.get("grid", {}))
+        self._grids, self._other_grids = _grids(content.get("grid", {})), list[dict[str, list[Any]]]()
         if only_grid is not None:
             count = len(self._grids) if "grid" in content else 0
             if not 1 <= only_grid <= count:
                 raise InputError(f"--only-grid {only_grid} is not one of the {count} grids in {path}.")
-            self._grids = [self._grids[only_grid - 1]]
+            self._other_grids, self._grids = self._grids, [self._grids.pop(only_grid - 1)]
         self.grid_size = sum(math.prod(map(len, grid.values())) for grid in self._grids)
         self._sample, self._sample_seed = content.get("sample"), content.get("sample_seed", 0)
         if self._sample is not None:
@@ -73,6 +84,28 @@ class SweepSpec:
         if self.runs > MAX_SWEEP_RUNS:
             raise InputError(f"This sweep has {self.runs:,} runs; the limit is {MAX_SWEEP_RUNS:,}. Try --sample N.")
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether it is a search, or more than a sample of its grids."""
+        return self.search is not None or self.size == self.grid_size
+
+    @property
+    def fixed_keys(self) -> list[str]:
+        """Those of `set`, if every setting of the file is run. Else they may be meant for the others."""
+        return [*self._fixed] if self.is_whole and not self._other_grids else []
+
+    @property
+    def accelerators(self) -> set[str]:
+        """Every value of trainer.accelerator that a run may have."""
+        spaces = [self.search.ranges] if self.search else self._grids
+        bases = {name for space in spaces for name in space.get("base", [self._base])}
+        swept = {str(value) for space in spaces for value in space.get(_ACCELERATOR, ())}
+        return swept or {str(self.setting({"base": base}).merged().get(_ACCELERATOR, "auto")) for base in bases}
+
+    def is_in_other_grid(self, values: dict[str, Any]) -> bool:
+        """Whether these values are of a grid that `only_grid` leaves out. They lack the keys that had no effect."""
+        return any(all(value in grid.get(key, ()) for key, value in values.items()) for grid in self._other_grids)
+
     def grid_settings(self) -> list[Setting]:
         if self.size == self.grid_size:
             return [self.setting(self._point(index)) for index in range(self.size)]
@@ -84,13 +117,23 @@ class SweepSpec:
 
     def setting(self, values: dict[str, Any], is_rerun: bool = False) -> Setting:
         base = self._read_base(values.get("base", self._base))
-        overrides = self._fixed | {key: value for key, value in values.items() if key != "base"}
-        defaults: dict[str, Any] = {"eval.seen_only": True}  # no metric reads a task before it arrives
-        if self.search and not is_rerun:
-            defaults["data.holdout"] = _SEARCH_HOLDOUT
-        given = Setting(base, overrides, values).merged()
-        unset = {key: value for key, value in defaults.items() if key not in given}
-        return Setting(base, unset | overrides | {"threads": self.threads}, values)
+        given = self._fixed | {key: value for key, value in values.items() if key != "base"}
+        overrides = {key: self._named(key, value) for key, value in given.items()}
+        merged, defaults = Setting(base, overrides, values).merged(), dict[str, Any]()
+        if "eval.seen_only" not in merged:
+            defaults["eval.seen_only"] = True  # no metric reads a task before it arrives
+        # A base may be a run's own config.yaml, which spells out a holdout of 0 that nobody chose for a search.
+        if self.search and not is_rerun and _HOLDOUT not in flatten(overrides) and not merged.get(_HOLDOUT):
+            defaults[_HOLDOUT] = _SEARCH_HOLDOUT
+        return Setting(base, defaults | overrides | {"threads": self.threads}, values)
+
+    def _named(self, key: str, value: Any) -> Any:
+        """A file that stands for a section is read once, so that an edit cannot reach the runs that are yet to come."""
+        if not isinstance(value, str):
+            return value
+        if (key, value) not in self._files:
+            self._files[key, value] = with_named_configs({key: value}, self.path.parent)[key]
+        return self._files[key, value]
 
     def _point(self, index: int) -> dict[str, Any]:
         """The grids' `index`th combination, found without expanding them."""
@@ -110,7 +153,8 @@ class SweepSpec:
         if name is None:
             return {}
         if str(name) not in self._bases:
-            base = read_config(self.path.parent / Path(str(name)).expanduser())
+            path = self.path.parent / Path(str(name)).expanduser()
+            base = with_named_configs(read_config(path), path.parent)
             if base.pop("ckpt_path", None):
                 raise InputError(f"The base config {name} has a ckpt_path, but a sweep's runs start from scratch.")
             self._bases[str(name)] = base

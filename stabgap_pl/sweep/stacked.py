@@ -22,8 +22,8 @@ from stabgap_pl.core.monitor import GapMonitor
 from stabgap_pl.core.options import Options
 from stabgap_pl.data.tasks import Tasks
 from stabgap_pl.experiment.cli import Experiment
+from stabgap_pl.experiment.schedules import Variant
 from stabgap_pl.metrics.curves import default_task_names
-from stabgap_pl.recipes.classifier import Classifier
 from stabgap_pl.recipes.networks import MLP
 from stabgap_pl.storage.configs import flatten
 
@@ -49,15 +49,16 @@ class Member:
     """One run. Its real optimizer and scheduler act on a dummy parameter, only to say what the LR is."""
 
     seed: int
-    model: Classifier
+    variant: Variant
     folder: Path
 
     def __post_init__(self) -> None:
         self.restart_schedule()
 
     def restart_schedule(self) -> None:
-        self.optimizer: Optimizer = self.model.make_optimizer([torch.zeros(1, 1, requires_grad=True)])
-        self._scheduler = self.model.make_scheduler(self.optimizer) if self.model.make_scheduler else None
+        model = self.variant.model
+        self.optimizer: Optimizer = model.make_optimizer([torch.zeros(1, 1, requires_grad=True)])
+        self._scheduler = model.make_scheduler(self.optimizer) if model.make_scheduler else None
 
     @property
     def lr(self) -> float:
@@ -70,9 +71,9 @@ class Member:
             self._scheduler.step()
 
 
-def can_stack(member: Member, settings: dict[str, Any], defaults: dict[str, Any]) -> bool:
+def can_stack(member: Member, defaults: dict[str, Any]) -> bool:
     """Any key that this engine does not know must have its default, so a new option is never ignored."""
-    given, usual = flatten(settings), flatten(defaults)
+    given, usual = flatten(member.variant.settings), flatten(defaults)
     changed = {key for key, value in given.items() if key not in usual or value != usual[key]}
     return (
         _REQUIRED.items() <= given.items()
@@ -191,7 +192,9 @@ def _monitor(experiment: Experiment, member: Member, evaluator: Evaluator) -> Ga
         smoothing=experiment.gaps.smoothing,
         host=_WithoutLoggers(),
         evaluator=evaluator,
-        **vars(replace(options, seed=seed, run_seed=member.seed, dirpath=member.folder)),
+        **vars(
+            replace(options, seed=seed, setting=member.variant.setting, run_seed=member.seed, dirpath=member.folder)
+        ),
     )
 
 

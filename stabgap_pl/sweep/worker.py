@@ -5,7 +5,6 @@ import traceback
 import warnings
 from dataclasses import replace
 from functools import cache
-from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -16,42 +15,50 @@ import yaml
 from stabgap_pl.core.checks import describe_environment
 from stabgap_pl.errors import InputError
 from stabgap_pl.experiment.cli import Experiment
+from stabgap_pl.experiment.fingerprints import anything_is_edited
 from stabgap_pl.experiment.fit import train
+from stabgap_pl.experiment.machine import automatic_accelerator
+from stabgap_pl.experiment.own_code import own_code
 from stabgap_pl.experiment.preflight import check_fit, check_schedule
-from stabgap_pl.experiment.schedules import ScheduleVariants
+from stabgap_pl.experiment.schedules import ScheduleVariants, Variant
+from stabgap_pl.experiment.unused_keys import unused_keys
+from stabgap_pl.storage.configs import CONFIG_SUFFIXES
 from stabgap_pl.storage.files import CONFIG_FILE
+from stabgap_pl.storage.identity import OWN_CODE, contents_of, digest, identity_of
 from stabgap_pl.storage.runs import read_metrics, write_metrics
+from stabgap_pl.storage.schemas import Environment, ValidSetting
 from stabgap_pl.sweep import stacked
-from stabgap_pl.sweep.fingerprints import fingerprint, forget_if_edited
-from stabgap_pl.sweep.jobs import Checked, Outcome
+from stabgap_pl.sweep.jobs import Checked, Machine, Outcome
 from stabgap_pl.sweep.settings import Job, Setting, as_arguments
 
 _STEPS_TIMED = (2, 2, 22)  # the first run warms up
 
 
-def describe(outside_inputs: list[str]) -> tuple[dict[str, Any], dict[str, str]]:
-    """This worker's environment, and the fingerprint of each input."""
-    described = describe_environment(torch.device("cuda" if torch.cuda.is_available() else "cpu"), processes=1)
-    del described["threads"]  # each setting says
-    return described | {"stabgap": version("stabgap")}, {name: fingerprint(name) for name in outside_inputs}
+def describe() -> Machine:
+    devices = {kind: describe_environment(torch.device(kind), processes=1) for kind in {"cpu", automatic_accelerator()}}
+    for environment in devices.values():
+        del environment["threads"]  # each setting says
+    return {"code": own_code(), "devices": devices | {"auto": devices[automatic_accelerator()]}}
 
 
 def check_together(alike: list[Setting]) -> list[Checked]:
     """Build the first valid setting in full; the others differ from it only in their schedule."""
-    results, variants = [], None
+    results, variants, environment = [], None, Environment()
     for setting in alike:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", UserWarning)
             try:
                 if variants is None:
                     variants = ScheduleVariants(_checked_experiment(setting))
-                else:
-                    check_schedule(variants.experiment, variants.model(as_arguments(setting.schedule_overrides)))
+                    environment = describe_environment(variants.experiment.trainer.strategy.root_device, processes=1)
+                variant = variants.with_arguments(as_arguments(setting.schedule_overrides))
+                check_schedule(variants.experiment, variant.model)
             except InputError as error:
                 results.append(Checked(error=str(error)))
                 continue
-        data = variants.experiment.datamodule
-        results.append(Checked(data.planned_updates, data.num_tasks, warnings=tuple(str(w.message) for w in caught)))
+        valid = _describe_valid(variants.experiment, variant, environment)
+        names_files = valid["contents"].keys() != {OWN_CODE} or any(s in str(setting.merged()) for s in CONFIG_SUFFIXES)
+        results.append(Checked(valid, names_files=names_files, warnings=tuple(str(one.message) for one in caught)))
     return results
 
 
@@ -59,9 +66,11 @@ def run(job: Job) -> Outcome:
     try:
         with TemporaryDirectory() as folder:
             experiment = _checked_experiment(job.setting, job.seed)
+            if digest(experiment.setting) != job.expected:
+                return Outcome(found_contents=contents_of(experiment.setting))
             experiment.evaluation.options.dirpath = folder
             train(experiment)
-            return _outcome(Path(folder), experiment.settings, "single")
+            return _if_edited_meanwhile(job) or _outcome(Path(folder), experiment.settings, "single")
     except Exception:
         return Outcome(error=traceback.format_exc())
 
@@ -69,20 +78,20 @@ def run(job: Job) -> Outcome:
 def run_together(jobs: list[Job]) -> list[Outcome]:
     """Train as one stacked model the jobs that allow it, and the others one by one."""
     variants = ScheduleVariants(_checked_experiment(jobs[0].setting))
-    experiment = variants.experiment
-    outcomes, members, settings = {}, {}, {}
+    members = {}
     with TemporaryDirectory() as folder:
         for job in jobs:
-            arguments = as_arguments(job.setting.schedule_overrides)
-            member = stacked.Member(job.seed, variants.model(arguments), Path(folder, job.name))
-            settings[job.name] = variants.settings(arguments) | {"seed_everything": job.seed}
-            if stacked.can_stack(member, settings[job.name], _default_settings()):
+            variant = variants.with_arguments(as_arguments(job.setting.schedule_overrides))
+            member = stacked.Member(job.seed, variant, Path(folder, job.name))
+            if digest(variant.setting) == job.expected and stacked.can_stack(member, _default_settings()):
                 members[job.name] = member
         if members:
-            stacked.train(experiment, list(members.values()))
-        for name, member in members.items():
-            outcomes[name] = _outcome(member.folder, settings[name], "stacked")
-    return [outcomes.get(job.name) or run(job) for job in jobs]
+            stacked.train(variants.experiment, list(members.values()))
+        outcomes = {
+            name: _outcome(member.folder, member.variant.settings | {"seed_everything": member.seed}, "stacked")
+            for name, member in members.items()
+        }
+    return [_if_edited_meanwhile(job) or outcomes.get(job.name) or run(job) for job in jobs]
 
 
 def time_run(setting: Setting) -> tuple[float, float]:
@@ -90,9 +99,10 @@ def time_run(setting: Setting) -> tuple[float, float]:
     seconds, steps = [], []
     for steps_per_task in _STEPS_TIMED:
         short = replace(setting, overrides=setting.overrides | {"data.steps_per_task": steps_per_task})
-        steps.append(check_together([short])[0].steps)
+        experiment = _checked_experiment(short)
+        steps.append(experiment.datamodule.planned_updates)
         start = time.perf_counter()
-        run(Job(short, 0, "timing"))
+        run(Job(short, 0, "timing", digest(experiment.setting)))
         seconds.append(time.perf_counter() - start)
     return seconds[1], max(0, seconds[2] - seconds[1]) / (steps[2] - steps[1])
 
@@ -103,8 +113,6 @@ def _default_settings() -> dict[str, Any]:
 
 
 def _checked_experiment(setting: Setting, seed: int = 0) -> Experiment:
-    for name in setting.outside_inputs():
-        forget_if_edited(name)
     arguments = as_arguments(setting.overrides | {"seed_everything": seed})
     experiment = Experiment("fit", arguments, setting.base, headless=True)
     trainer = experiment.trainer
@@ -116,10 +124,28 @@ def _checked_experiment(setting: Setting, seed: int = 0) -> Experiment:
     return experiment
 
 
+def _describe_valid(experiment: Experiment, variant: Variant, environment: Environment) -> ValidSetting:
+    is_automatic = variant.settings["trainer"]["accelerator"] == "auto"
+    return {
+        "identity": identity_of({"setting": variant.setting, "environment": environment, **variant.settings["gap"]}),
+        "contents": contents_of(variant.setting),
+        "accelerator": "auto" if is_automatic else experiment.trainer.strategy.root_device.type,
+        "steps": experiment.datamodule.planned_updates,
+        "tasks": experiment.datamodule.num_tasks,
+        "unused": unused_keys(variant.settings, variant.model),
+    }
+
+
+def _if_edited_meanwhile(job: Job) -> Outcome | None:
+    """A run may have imported a module, or read a file, only after the edit."""
+    setting = _checked_experiment(job.setting).setting if anything_is_edited() else None
+    return Outcome(found_contents=contents_of(setting)) if setting and digest(setting) != job.expected else None
+
+
 def _outcome(folder: Path, settings: dict[str, Any], engine: str) -> Outcome:
     metrics = read_metrics(folder)
     if metrics is None or metrics["status"] == "running":
         return Outcome(error="The run stopped before its last step.")
     write_metrics(folder, metrics | {"engine": engine})
     (folder / CONFIG_FILE).write_text(yaml.safe_dump(settings, sort_keys=False))
-    return Outcome({path.name: path.read_bytes() for path in folder.iterdir()})
+    return Outcome(identity_of(metrics), {path.name: path.read_bytes() for path in folder.iterdir()})

@@ -9,6 +9,7 @@ from pathlib import PurePath
 from typing import Any
 
 from lightning.pytorch import Trainer
+from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
 from lightning_utilities.core.overrides import is_overridden
 
 
@@ -105,3 +106,12 @@ def monitors_of_callbacks(trainer: Trainer) -> list[str]:
 def _queue(owner: object, name: str) -> list[Callable[[], None]]:
     present = vars(owner).get(name)
     return (present if isinstance(present, _Before) else _Before(owner, name)).actions
+
+
+def ignore_requeue_checkpoints(trainer: Trainer) -> None:
+    """Under Slurm, a Trainer with no `ckpt_path` would resume any `hpc_ckpt_*` in its root folder, whoever left it."""
+    trainer._checkpoint_connector = _GivenCheckpointsOnly(trainer)
+
+
+class _GivenCheckpointsOnly(_CheckpointConnector):
+    _hpc_resume_path = None

@@ -17,6 +17,7 @@ from stabgap_pl.report.plots.style import (
     RAW_LINE,
     STYLE,
     SWITCH_LINE,
+    add_legend,
     mark_switches,
     score_label,
     task_colour,
@@ -35,7 +36,7 @@ def save_run_figure(curves: Curves, gaps: list[Gap], path: Path) -> None:
     has_lr = curves.lr is not None and not np.isnan(curves.lr).all()
     heights = [2.4] * bool(close_ups) + [2.2] + [0.8] * has_lr
     with mpl.rc_context(STYLE):
-        figure = Figure(figsize=(7.2, sum(heights) + 0.6), layout="constrained")
+        figure = Figure(figsize=(7.2, sum(heights) + 0.4), layout="constrained")
         rows = list(figure.add_gridspec(len(heights), 1, height_ratios=heights))  # type: ignore[call-overload]
         if close_ups:
             for cell, switch_gaps in zip(rows.pop(0).subgridspec(1, len(close_ups)), close_ups, strict=True):
@@ -137,4 +138,4 @@ def add_task_legend(figure: Figure, curves: Curves) -> None:
     if curves.switches:
         handles.append(Line2D([], [], **SWITCH_LINE))
         labels.append("task switch")
-    figure.legend(handles, labels, loc="outside lower center", ncols=5 if len(labels) == 5 else 4, frameon=False)
+    add_legend(figure, handles, labels)

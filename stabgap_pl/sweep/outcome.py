@@ -1,0 +1,49 @@
+"""What a sweep prints when it ends."""
+
+import textwrap
+
+from stabgap_pl.metrics.curves import Measure
+from stabgap_pl.metrics.registry import RUN_METRICS
+from stabgap_pl.report.cells import BOUND_NOTE, metric_cell
+from stabgap_pl.report.groups import Group, left_out, ranked
+from stabgap_pl.report.labels import label_apart
+from stabgap_pl.report.table import TERMINAL_WIDTH, Table
+from stabgap_pl.storage.escaping import for_shell
+from stabgap_pl.storage.sweeps import RESULTS_FILE, SweepFolder
+from stabgap_pl.sweep.effects import keys_that_changed_nothing
+
+_MOST_SETTINGS_PRINTED = 15
+_TITLES = {"grid": "Settings", "search": "Trials", "rerun": "The best settings again, on fresh seeds"}
+
+
+def print_outcome(groups: list[Group], rank_by: str, folder: SweepFolder) -> None:
+    label_apart(groups)
+    for stage, title in _TITLES.items():
+        if best := ranked((group for group in groups if group.stage == stage), rank_by):
+            shown = best[:_MOST_SETTINGS_PRINTED]
+            print(f"\n{title}, best first ({len(shown)} of {len(best)}):\n\n{_table(shown, rank_by).as_text()}")
+    runs = [run for group in groups for run in group.runs]
+    notes = [BOUND_NOTE] if any(group.max_spacing > 1 for group in groups) else []
+    for key in keys_that_changed_nothing([group for group in groups if group.stage == "grid"]):
+        notes.append(f"Every value of {key} gave the very same results, so it may have no effect.")
+    print("", *(textwrap.fill(note, TERMINAL_WIDTH) for note in notes), sep="\n")
+    print(f"Of {len(runs)} runs, left out: {left_out(runs)}. The finished ones are in {folder.path / RESULTS_FILE}.")
+    if failed := next((run for run in runs if run.status == "failed"), None):
+        error = folder.error_file(failed.folder.name)
+        print(f"Running the sweep again retries failed runs. One's error is in {error}.")
+    print(f"Figures and tables: stabgap report {for_shell(folder.path)}")
+
+
+def _table(groups: list[Group], rank_by: str) -> Table:
+    measure = next((run.measure for group in groups for run in group.finished), Measure())
+    names = list(dict.fromkeys([rank_by, "mean_final_accuracy", "learning_accuracy", "mean_height"]))
+    rows = [
+        [
+            group.label,
+            *(metric_cell(group, name, measure).text for name in names),
+            str(len(group.finished)),
+            left_out(group.runs),
+        ]
+        for group in groups
+    ]
+    return Table(["setting", *(RUN_METRICS[name].title(measure) for name in names), "runs", "left out"], rows)

@@ -3,12 +3,15 @@
 from typing import Any
 
 from stabgap_pl.errors import InputError
-from stabgap_pl.metrics.curves import Curves, MissingRowError
+from stabgap_pl.metrics.curves import Curves, MissingRowError, default_task_names
 from stabgap_pl.metrics.summary import Window, remeasure
 from stabgap_pl.report.cells import format_score
 from stabgap_pl.storage.escaping import printable
+from stabgap_pl.storage.files import RAW
 from stabgap_pl.storage.importers.loading import Loaded
+from stabgap_pl.storage.importers.saving import digest
 from stabgap_pl.storage.runs import describe_run
+from stabgap_pl.storage.schemas import Setting
 
 _MOST_REFERENCE_ROWS = 10
 
@@ -26,6 +29,21 @@ def measure(loaded: Loaded, window: Window, smoothing: float | None) -> tuple[Cu
     return curves, description | {"environment": None} | kept | description | metrics
 
 
+def to_save(loaded: Loaded, window: Window, setting: Setting | None, seed: int | None) -> dict[str, Any]:
+    """The metrics.json of the curves as they were loaded, which are never smoothed."""
+    _, metrics = measure(loaded, window, None)
+    is_whole_run = loaded.columns == list(default_task_names(len(loaded.stored.get("task_names", ()))))
+    if not (is_whole_run and _description(loaded).items() <= loaded.stored.items()):
+        metrics["run_id"] = digest(loaded.curves)
+    if loaded.stored and loaded.columns[0].startswith(f"{RAW}_"):
+        metrics["averaging"] = None
+    return metrics | {
+        "setting": metrics.get("setting") if setting is None else setting,
+        "run_seed": metrics.get("run_seed") if seed is None else seed,
+        "other_metrics": {},  # their curves are not saved
+    }
+
+
 def account(loaded: Loaded, metrics: dict[str, Any]) -> list[str]:
     """How the source was read, for the user to check."""
     curves, offset = loaded.curves, loaded.step_offset
@@ -35,13 +53,18 @@ def account(loaded: Loaded, metrics: dict[str, Any]) -> list[str]:
     switches = sorted(first_tasks)
     for switch in switches[:_MOST_REFERENCE_ROWS]:
         value = format_score(curves.at(first_tasks[switch], switch), curves.measure.percent)
-        lines.append(f"Reference for the switch at {switch}: the row of step {switch - offset}, with {value} first.")
+        step = loaded.logged_steps.get(switch, switch - offset)
+        lines.append(f"Reference for the switch at {switch}: the row of step {step}, with {value} first.")
     if not loaded.stored and (suspect := next((step for step in switches if _falls_into(curves, step)), None)):
         lines.append(
             f"Warning: the curve drops one step before the switch at {suspect}, so the reference may be taken after "
             f"the first update of the new task. If so, pass --step-offset {offset + 1}."
         )
     return [printable(line) for line in lines]
+
+
+def _description(loaded: Loaded) -> dict[str, Any]:
+    return describe_run(loaded.curves, loaded.stored.get("run_id"), loaded.status)
 
 
 def _falls_into(curves: Curves, switch: int) -> bool:

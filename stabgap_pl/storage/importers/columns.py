@@ -2,82 +2,221 @@
 
 import re
 from collections import defaultdict
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import NoReturn
+
+import numpy as np
 
 from stabgap_pl.errors import InputError
 from stabgap_pl.storage.files import OWN_TAG_PREFIX
-from stabgap_pl.storage.importers.source import Origin, Source, words
+from stabgap_pl.storage.importers.names import (
+    OWN_TAG,
+    TASK_WORDS,
+    is_lower_better,
+    listed,
+    metric_of,
+    numbering,
+    split_run,
+    words,
+)
+from stabgap_pl.storage.importers.options import Options
+from stabgap_pl.storage.importers.series import on_steps
+from stabgap_pl.storage.importers.source import Origin, Source, concatenate
 
-_NOT_A_SCORE = {"step", "epoch", "lr", "time", "runtime", "timestamp", "train", "training", "hp", "unnamed", "stabgap"}
-_OWN_TAG = re.compile(r"([\w-]+?)(?<!_final)/task_(\d+)(_\w+)?")
+_NOT_A_SCORE = frozenset(
+    {"step", "epoch", "lr", "learning", "time", "runtime", "timestamp", "second", "train", "training", "hp"}
+    | {"unnamed", "stabgap", "grad", "std", "stderr", "sem", "count", "forgetting"}
+)
+_SUMMARY = frozenset({"avg", "average", "mean", "overall", "all", "total", "best", "max", "min", "worst", "seen"})
+_PLAIN = TASK_WORDS | {"#", "test", "val", "valid", "validation", "eval", "score"}
+_AVALANCHE_SCORE = re.compile(r"(Top1_Acc|Loss)_Exp/eval_phase/.*/Exp\d+")
+_WANDB_RANGE = re.compile(r"__m(in|ax)$", re.IGNORECASE)
 
 
-def find_column(source: Source, *candidates: str) -> str | None:
-    """The first of `candidates` that the source has, whatever its letter case and punctuation."""
-    for candidate in candidates:
-        if candidate in source.names:
-            return candidate
-        alike = [name for name in source.names if words(name) == words(candidate)]
-        if len(alike) == 1:
-            return alike[0]
-    return None
+@dataclass(frozen=True)
+class _Reading:
+    """Names that differ only in their numbers, in the order of those. A name without a number stands alone."""
+
+    pattern: tuple[str, ...]
+    numbers: list[tuple[int, ...]]
+    names: list[str]
+
+    @property
+    def first_number(self) -> int | None:
+        """None unless the names count up by one."""
+        places = zip(*self.numbers, strict=True)
+        return min((one[0] for one in places if one == tuple(range(one[0], one[0] + len(one)))), default=None)
+
+    def __str__(self) -> str:
+        return " to ".join(repr(name[:80]) for name in dict.fromkeys([self.names[0], self.names[-1]]))
 
 
 def is_own_tag(source: Source, name: str) -> bool:
     """Whether the callbacks logged this series, so that it counts updates even in a Lightning logger's file."""
-    return find_column(source, f"{OWN_TAG_PREFIX}train_task") is not None and bool(_OWN_TAG.fullmatch(name.lower()))
+    return bool(OWN_TAG.fullmatch(split_run(name)[1]) and source.find(f"{OWN_TAG_PREFIX}train_task", beside=name))
 
 
-def choose_columns(source: Source, requested: list[str] | None, lower_is_better: bool) -> list[str]:
-    if requested:
-        return [find_column(source, name) or _refuse(source, f"has no column {name!r}") for name in requested]
-    own = [name for name in source.names if is_own_tag(source, name)]
-    tasks = [name for name in source.names if source.origin is Origin.STABGAP and words(name)[:-1] == ["task"]]
-    candidates = own or tasks or _plausible_scores(source.names, lower_is_better)
-    families: defaultdict[str, dict[int, str]] = defaultdict(dict)
-    for name in candidates:
-        if place := _place_in_family(name, is_own=bool(own)):
-            families[place[0]][place[1]] = name
-    if len(families) == 1:
-        (family,) = families.values()
-        if min(family) <= 1 and max(family) - min(family) + 1 == len(family):
-            return [family[number] for number in sorted(family)]
-    elif len(candidates) == 1:
-        return candidates
-    return [_refuse(source, "does not say which columns are the tasks, in which order")]
+def choose_columns(source: Source, options: Options) -> tuple[Source, list[str]]:
+    """Each task's column, and the source to read them from."""
+    readings = _readings(source, _candidates(source))
+    if options.columns:
+        names = [_named(source, name) for name in options.columns]
+    else:
+        best = _best(source, readings, options)
+        names = _with_unnumbered(source, best, readings, options)
+        _check_not_averaged(source, names)
+    return _with_beginning(source, names, readings), names
+
+
+def numbered_in_order(names: list[str]) -> list[str] | None:
+    """The names that count from 0 or 1, if the others are only averages."""
+    readings = [one for one in _by_pattern(names, own=set()) if _SUMMARY.isdisjoint(one.pattern)]
+    return readings[0].names if len(readings) == 1 and readings[0].first_number in (0, 1) else None
 
 
 def check_task_order(source: Source, names: list[str]) -> None:
     """Our own columns say which task they are, so their place in the list must agree."""
     for task, name in enumerate(names, 1):
-        place = _place_in_family(name, is_own_tag(source, name))
-        if place is not None and place[1] != task:
+        _, numbers = _place(name, is_own_tag(source, name))
+        if numbers and numbers[-1] != task:
             raise InputError(f"--columns has {name!r} in the place of task {task}. List the tasks from the first on.")
 
 
-def _plausible_scores(names: list[str], lower_is_better: bool) -> list[str]:
-    # W&B adds __MIN and __MAX to every column of an export.
-    names = [name for name in names if _NOT_A_SCORE.isdisjoint(words(name)) and not re.search("(?i)__m(in|ax)$", name)]
-    names = [name for name in names if lower_is_better or "loss" not in words(name)]
-    telling = ("loss", "err") if lower_is_better else ("acc",)
-    return [name for name in names if any(word.startswith(telling) for word in words(name))] or names
+def _named(source: Source, name: str) -> str:
+    in_any_run = [other for other in source.names if words(split_run(other)[1]) == words(name)]
+    found = source.find(name) or (in_any_run[0] if len(in_any_run) == 1 else None)
+    return found or _refuse(source, f"has no single column {name!r}", f"it has {listed(source.names)}")
 
 
-def _place_in_family(name: str, is_own: bool) -> tuple[str, int] | None:
-    """
-    >>> _place_in_family("run-7 - val_acc/dataloader_idx_2", False)
-    ('run 7 val acc dataloader idx #', 2)
-    """
-    if is_own and (match := _OWN_TAG.fullmatch(name.lower())):
-        return match[1], int(match[2])
-    run, dash, metric = name.rpartition(" - ")  # in a W&B export, a run's number is not a task's
-    parts = words(metric)
-    numbered = [i for i, part in enumerate(parts) if part.isdecimal() and parts[i - 1] not in ("top", "seed", "run")]
-    if not numbered:
-        return None
-    number, parts[numbered[-1]] = int(parts[numbered[-1]]), "#"
-    return " ".join(words(run + dash) + parts), number
+def _candidates(source: Source) -> list[str]:
+    if own := [name for name in source.names if is_own_tag(source, name) and not _WANDB_RANGE.search(name)]:
+        return own
+    if source.origin is Origin.STABGAP:
+        return [name for name in source.names if words(name)[:-1] == ("task",)]
+    names = [name for name in source.names if _may_be_score(name)]
+    # Avalanche's other tags are of classes or whole streams, though they have a task's number too.
+    return list(filter(_AVALANCHE_SCORE.fullmatch, names)) if source.origin is Origin.AVALANCHE else names
 
 
-def _refuse(source: Source, problem: str) -> str:
-    listed = ", ".join(map(repr, source.names[:12])) + (", ..." if source.names[12:] else "")
-    raise InputError(f"{source.path} {problem}. Name them with --columns, first task first; it has {listed or 'none'}.")
+def _may_be_score(name: str) -> bool:
+    run, key = map(words, split_run(name))
+    is_label = set(key) <= TASK_WORDS | {"id", "seed", "run", "current"}
+    return _NOT_A_SCORE.isdisjoint(key + run * (len(run) == 1)) and not is_label and not _WANDB_RANGE.search(name)
+
+
+def _place(name: str, is_own: bool) -> tuple[tuple[str, ...], tuple[int, ...]]:
+    run, key = split_run(name)  # a run's number is not a task's
+    own = OWN_TAG.fullmatch(key) if is_own else None
+    pattern, numbers = ((own[1], "task", "#"), (int(own[2]),)) if own else numbering(key)
+    return (run,) * bool(run) + pattern, numbers
+
+
+def _readings(source: Source, names: list[str]) -> list[_Reading]:
+    return _by_pattern(names, own={name for name in names if is_own_tag(source, name)})
+
+
+def _by_pattern(names: list[str], own: set[str]) -> list[_Reading]:
+    found: defaultdict[tuple[str, ...], list[tuple[tuple[int, ...], str]]] = defaultdict(list)
+    for name in names:
+        pattern, numbers = _place(name, name in own)
+        found[pattern].append((numbers, name))
+    return [
+        _Reading(pattern, [numbers for numbers, _ in sorted(members)], [name for _, name in sorted(members)])
+        for pattern, members in found.items()
+    ]
+
+
+def _rank(reading: _Reading, lower_is_better: bool) -> int:
+    """How surely these are the tasks' scores; 0 is best."""
+    name = reading.names[0]
+    pattern = set(numbering(split_run(name)[1])[0])
+    is_wanted = is_lower_better(name) if lower_is_better else metric_of(name) == "accuracy"
+    is_numbered, is_summary = "#" in pattern, not _SUMMARY.isdisjoint(pattern)
+    if is_numbered and (is_wanted or pattern - _SUMMARY <= _PLAIN):
+        return 1 if is_summary else 0
+    if (is_wanted and not is_summary) or (is_numbered and pattern & TASK_WORDS):
+        return 2
+    return 3 if is_wanted or is_numbered or metric_of(name) is None else 4
+
+
+def _best(source: Source, readings: list[_Reading], options: Options) -> _Reading:
+    ranks = [_rank(reading, options.lower_is_better) for reading in readings]
+    top = min(ranks, default=0)
+    best = [reading for reading, rank in zip(readings, ranks, strict=True) if rank == top]
+    if not best:
+        _refuse(source, "has no column that looks like a task's score", f"it has {listed(source.names)}")
+    if len(best) > 1:
+        _refuse_readings(source, best, options)
+    return best[0]
+
+
+def _unnumbered(reading: _Reading, readings: list[_Reading]) -> str | None:
+    """`acc` for `acc_1` or `acc/dataloader_idx_0`."""
+    stem = [word for word in reading.pattern if word != "#"]
+    stems = (stem, [word for word in stem if word not in TASK_WORDS])
+    return next((one.names[0] for one in readings if one is not reading and list(one.pattern) in stems), None)
+
+
+def _with_unnumbered(source: Source, reading: _Reading, readings: list[_Reading], options: Options) -> list[str]:
+    """The reading's names, after that of a first task which has no number."""
+    names, first, bare = reading.names, reading.first_number, _unnumbered(reading, readings)
+    if "#" not in reading.pattern and len(names) == 1:
+        return names
+    if bare and first == 2:
+        return [bare, *names]
+    if first not in (0, 1):
+        _refuse(source, "does not number its tasks one by one from 0 or 1", f"it has {listed(names)}")
+    # "Task 1" is the first task, but `acc_1` may be the second.
+    may_follow = first == 1 and {"task", "t"}.isdisjoint(reading.pattern)
+    if not (bare and may_follow) or _ends_before(source, bare, names[0]) or _is_mean(source, bare, names):
+        return names
+    if len(options.switches or ()) < len(names):
+        _refuse_readings(source, [replace(reading, names=[bare, *names]), reading], options)
+    return [bare, *names]
+
+
+def _with_beginning(source: Source, names: list[str], readings: list[_Reading]) -> Source:
+    """Lightning adds no number to a name while there is only one loader, so the first task's curve has two names."""
+    reading = next((one for one in readings if one.names[0] == names[0] and one.first_number in (0, 1)), None)
+    bare = _unnumbered(reading, readings) if reading else None
+    if bare is None or bare in names or not _ends_before(source, bare, names[0]):
+        return source
+    whole = concatenate([source.read(bare), source.read(names[0])])
+    return replace(source, read=lambda name: whole if name == names[0] else source.read(name))
+
+
+def _ends_before(source: Source, earlier: str, later: str) -> bool:
+    first, second = source.read(earlier).rows, source.read(later).rows
+    return bool(len(first) and len(second) and first[-1] < second[0])
+
+
+def _is_mean(source: Source, name: str, others: list[str]) -> bool:
+    """Whether a column is, at every step, the mean of the others or of the first two or more of them."""
+    own, *parts = (source.read(one) for one in (name, *others))
+    steps = reduce(np.intersect1d, (part.steps for part in parts), own.steps)
+    values = on_steps(own, steps)[:, None]
+    means = np.column_stack([on_steps(part, steps) for part in parts]).cumsum(axis=1) / np.arange(1, len(parts) + 1)
+    fits = np.isclose(values, means, rtol=0, atol=1e-3 * abs(values).max(initial=0))  # as rounded in a file
+    return bool(fits.any(axis=1).all() and fits[-1:, 1:].any())
+
+
+def _check_not_averaged(source: Source, names: list[str]) -> None:
+    for name in names:
+        low, high = source.find(f"{name}__MIN"), source.find(f"{name}__MAX")
+        if low and high and not np.array_equal(source.read(low).values, source.read(high).values):
+            raise InputError(
+                f"W&B averaged {name!r} over steps or runs, which hides the gap's depth: its __MIN and __MAX differ. "
+                "Export one run's full history, or name the columns with --columns to measure the averages."
+            )
+
+
+def _refuse_readings(source: Source, readings: list[_Reading], options: Options) -> NoReturn:
+    choices = "; or ".join(map(str, readings[:3])) + f"; or {len(readings) - 3} more" * (len(readings) > 3)
+    has_losses = not options.lower_is_better and any(is_lower_better(one.names[0]) for one in readings)
+    hint = " (a loss or an error also needs --lower-is-better)" * has_losses
+    _refuse(source, "does not say which columns are the tasks, in which order", f"it has {choices}{hint}")
+
+
+def _refuse(source: Source, problem: str, choices: str) -> NoReturn:
+    raise InputError(f"{source.path} {problem}. Name them with --columns, first task first; {choices}.")

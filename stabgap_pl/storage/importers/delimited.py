@@ -2,28 +2,38 @@
 
 import re
 import warnings
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from stabgap_pl.errors import InputError
 from stabgap_pl.metrics.curves import Steps, Values
 from stabgap_pl.storage.files import DIVERGED_TAG
-from stabgap_pl.storage.importers.source import Origin, Series, Source, check_size, words
+from stabgap_pl.storage.importers.cells import Cells, decimal_mark
+from stabgap_pl.storage.importers.names import listed, split_run, words
+from stabgap_pl.storage.importers.options import Options
+from stabgap_pl.storage.importers.source import Origin, Series, Source, check_size
 
 # In order of preference: W&B's own `Step` counts calls to log, not updates.
-_STEP_COLUMNS = ("trainer global step", "global step", "step", "steps", "iteration", "iterations", "iter", "update")
+_STEP_COLUMNS = (
+    *("trainer global step", "train global step", "global step"),
+    *("step", "steps", "iteration", "iterations", "iter", "update"),
+)
+_AVALANCHE_TASK, _AVALANCHE_STEP = "eval exp", "training exp"
 _SEPARATORS = ("\t", ";", ",", "|", r"\s+")
-_MISSING = ["", "na", "n/a", "#n/a", "null", "none", "-"]
 _HEAD_CHARACTERS = 1_000_000
 _MOST_TITLE_LINES = 50
+_NO_OPTIONS = Options()
 
 
-def read_delimited(path: Path, step_column: str | None) -> Source:
+def read_delimited(path: Path, step_column: str | None, options: Options = _NO_OPTIONS) -> Source:
     check_size([path], path)
     try:
-        table, step_name = _parse(path, step_column)
+        table, step_name, cells = _parse(path, step_column, options)
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.") from error
     except (pd.errors.ParserError, pd.errors.ParserWarning) as error:
@@ -31,47 +41,69 @@ def read_delimited(path: Path, step_column: str | None) -> Source:
             f"{path} has rows that do not fit its header, as when commas are both separator and decimal mark: "
             + str(error).strip()
         ) from error
-    steps = _numbers(table[step_name], path)
-
-    def read(name: str) -> Series:
-        values = _numbers(table[name], path)
-        present = np.isfinite(values)
-        return _whole_steps(steps[present], step_name, path), values[present]
-
     if table.empty:
         raise InputError(f"{path} has a header but no rows.")
-    # An empty column number 0 stays, to be refused: without it the other tasks would all move up by one.
-    names = [n for n in table.columns if n != step_name and (table[n].notna().any() or "0" in words(n))]
+    steps = cells.steps(table[step_name])
     origin = _origin(path, table, step_name, steps)
-    return Source(path, names, read, origin, _diverged_column(table, names, steps, origin))
+    task_name = _task_column(path, table, options.task_column or _AVALANCHE_TASK * (origin is Origin.AVALANCHE_TABLE))
+    first_step = 0
+    if origin is Origin.AVALANCHE_TABLE:
+        steps, first_step = _experiences(path, steps, table[task_name].notna().to_numpy()), -1
+
+    def read(name: str) -> Series:
+        values, has_percent_signs = cells.scores(table[name])
+        rows = np.flatnonzero(np.isfinite(values))
+        return Series(rows, _whole_steps(steps[rows], first_step, step_name, path), values[rows], has_percent_signs)
+
+    # An empty column number 0 stays, to be refused: without it the other tasks would all move up by one.
+    names = [
+        n for n in table.columns if n not in (step_name, task_name) and (table[n].notna().any() or "0" in words(n))
+    ]
+    tasks = None if task_name is None else _labels(table[task_name])
+    return Source(path, names, read, origin, _diverged_column(table, names, steps, origin), step_name, tasks)
 
 
-def _parse(path: Path, step_column: str | None) -> tuple[pd.DataFrame, str]:
+def _parse(path: Path, step_column: str | None, options: Options) -> tuple[pd.DataFrame, str, Cells]:
     with path.open(encoding="utf-8-sig") as file:
-        head = file.read(_HEAD_CHARACTERS).split("\n")
+        head = file.read(_HEAD_CHARACTERS).split("\n", _MOST_TITLE_LINES)
     header_row, separator, step_index = _find_header(head, step_column, path)
-    has_decimal_commas = separator != "," and any(re.search(r"\d,\d", line) for line in head[header_row + 1 :])
-    with path.open(encoding="utf-8-sig") as file, warnings.catch_warnings():
-        warnings.simplefilter("error", pd.errors.ParserWarning)  # it would drop the cells beyond the header
-        warnings.simplefilter("ignore", pd.errors.DtypeWarning)
-        warnings.filterwarnings("ignore", "The .float_precision")  # pandas 2 needs it to read numbers exactly
-        for _ in range(header_row):
-            file.readline()
-        table = pd.read_csv(
-            file,
-            sep=separator,
-            decimal="," if has_decimal_commas else ".",
-            index_col=False,
-            skipinitialspace=True,
-            keep_default_na=False,  # "nan" is kept, since in a loss it means divergence
-            float_precision="round_trip",
-            na_values=[""],
-        )
+
+    @cache
+    def mark() -> str | None:
+        if options.decimal:
+            return "." if options.decimal == "point" else ","
+        body = "\n".join(head[header_row + 1 :])
+        if separator == ",":  # only those between quotes are in numbers
+            body = " ".join(part if index % 2 else part.replace(",", " ") for index, part in enumerate(body.split('"')))
+        return decimal_mark(body)
+
+    def read(**arguments: Any) -> Any:
+        with path.open(encoding="utf-8-sig") as file, warnings.catch_warnings():
+            warnings.simplefilter("error", pd.errors.ParserWarning)  # it would drop the cells beyond the header
+            warnings.simplefilter("ignore", pd.errors.DtypeWarning)
+            warnings.filterwarnings("ignore", "The .float_precision")  # pandas 2 needs it to read numbers exactly
+            for _ in range(header_row):
+                file.readline()
+            return pd.read_csv(
+                file,
+                sep=separator,
+                index_col=False,
+                skipinitialspace=True,
+                keep_default_na=False,  # "nan" is kept, since in a loss it means divergence
+                float_precision="round_trip",
+                na_values=[""],
+                **arguments,
+            )
+
+    table = read(decimal="," if (separator != "," or options.decimal) and mark() == "," else ".")
+    if not pd.api.types.is_integer_dtype(table.dtypes.iloc[step_index]):  # as a number, 1.000 has lost its zeros
+        table.isetitem(step_index, read(usecols=[step_index], dtype=str).iloc[:, 0])
     names = [str(name).strip() for name in table.columns]
     repeated = [name for name in names if names.count(name) > 1 or f"{name}.1" in names]
     if repeated:
         raise InputError(f"{path} has two columns named {repeated[0]!r}. Rename one.")
-    return table.set_axis(names, axis="columns"), names[step_index]
+    cells = Cells(path, mark, separator, may_be_large=options.lower_is_better or options.scale == "raw")
+    return table.set_axis(names, axis="columns"), names[step_index], cells
 
 
 def _find_header(lines: list[str], step_column: str | None, path: Path) -> tuple[int, str, int]:
@@ -82,6 +114,8 @@ def _find_header(lines: list[str], step_column: str | None, path: Path) -> tuple
             for separator in separators:
                 cells = [words(cell) for cell in _split(line, separator)]
                 found = [cells.index(name) for name in wanted if name in cells]
+                if not step_column and words(_AVALANCHE_TASK) in cells:
+                    found += [index for index, cell in enumerate(cells) if cell == words(_AVALANCHE_STEP)]
                 if found and sum(map(bool, cells)) > 1:
                     return row, separator, found[0]
     missing = f"column {step_column!r}" if step_column else "header with a `step` column"
@@ -94,26 +128,34 @@ def _split(line: str, separator: str) -> list[str]:
     return re.sub(r'"[^"]*"', lambda quoted: quoted[0].replace(separator, " "), line).split(separator)
 
 
-def _numbers(column: "pd.Series[float]", path: Path) -> Values:
-    if pd.api.types.is_numeric_dtype(column):
-        return np.asarray(column, np.float64)
-    text = column.fillna("").astype(str).str.strip().str.lower().str.removesuffix("%").str.strip()
-    text = text.mask(text.isin(_MISSING), "nan").str.replace(",", ".").str.replace("\N{MINUS SIGN}", "-")
-    try:
-        return text.to_numpy(object).astype(float)
-    except ValueError:
-        row = int((pd.to_numeric(text, errors="coerce").isna() & (text != "nan")).argmax())
-        cell = str(column.iloc[row])[:40]
-        raise InputError(f"{path}: {cell!r} in column {column.name!r}, data row {row + 1}, is not a number.") from None
+def _task_column(path: Path, table: pd.DataFrame, wanted: str) -> str | None:
+    found = next((name for name in table.columns if words(name) == words(wanted)), None) if wanted else None
+    if wanted and found is None:
+        raise InputError(f"{path} has no column {wanted!r} for --task-column; it has {listed(table.columns)}.")
+    return found
 
 
-def _whole_steps(steps: Values, name: str, path: Path) -> Steps:
-    wrong = ~((steps >= 0) & (steps < 2**53) & (steps == np.floor(steps)))
+def _labels(column: "pd.Series[Any]") -> NDArray[np.object_]:
+    """Each cell as text, or None. One empty cell makes pandas read task 1 as 1.0."""
+    codes, cells = pd.factorize(column)
+    return np.array([*(str(cell).strip().removesuffix(".0") for cell in cells), None], object)[codes]
+
+
+def _experiences(path: Path, trained: Values, is_row: NDArray[np.bool_]) -> Values:
+    """Avalanche writes None for the experience of an evaluation before training."""
+    trained = np.nan_to_num(trained, nan=-1)
+    if (np.diff(trained[is_row]) < 0).any():
+        raise InputError(f"{path} does not train its experiences in order. Analyze the run's TensorBoard events.")
+    return trained
+
+
+def _whole_steps(steps: Values, first: int, name: str, path: Path) -> Steps:
+    wrong = ~((steps >= first) & (steps < 2**53) & (steps == np.floor(steps)))
     if wrong.any():
         found = "an empty cell" if np.isnan(steps[wrong][0]) else f"{steps[wrong][0]:g}"
         raise InputError(
-            f"{path}: column {name!r} has {found} beside a score. Steps are whole numbers from 0, with no thousands "
-            "separator; --step-column chooses another column."
+            f"{path}: column {name!r} has {found} beside a score. Steps are whole numbers from 0; "
+            "--step-column chooses another column."
         )
     return steps.astype(np.int64)
 
@@ -123,6 +165,8 @@ def _origin(path: Path, table: pd.DataFrame, step_name: str, steps: Values) -> O
     step = " ".join(words(step_name))
     if {"train task", "task 1"} <= set(names):
         return Origin.STABGAP
+    if step == _AVALANCHE_STEP and _AVALANCHE_TASK in names:
+        return Origin.AVALANCHE_TABLE
     if step == "trainer global step":
         return Origin.LIGHTNING
     if step != "step" or "wall time" in names:
@@ -137,14 +181,14 @@ def _origin(path: Path, table: pd.DataFrame, step_name: str, steps: Values) -> O
 
 
 def _diverged_column(table: pd.DataFrame, names: list[str], steps: Values, origin: Origin) -> str | None:
-    if DIVERGED_TAG in names:
-        return DIVERGED_TAG
+    if marked := next((name for name in names if name.endswith(DIVERGED_TAG)), None):
+        return marked
     in_order = np.argsort(steps, kind="stable")[: np.isfinite(steps).sum()]
-    tasks = [name for name in names if origin is Origin.STABGAP and words(name)[:-1] == ["task"]]
+    tasks = [name for name in names if origin is Origin.STABGAP and words(name)[:-1] == ("task",)]
     if tasks and all(np.asarray(table[name].isna())[in_order[-1:]].all() for name in tasks):
         return tasks[0]  # a diverged run's last row has no scores
     for name in names:
-        if "loss" in words(name):
+        if "loss" in words(split_run(name)[1]):
             last = table[name].iloc[in_order].dropna().tail(1)
             if any(str(cell).strip().lower() in ("nan", "inf", "-inf") for cell in last):
                 return name

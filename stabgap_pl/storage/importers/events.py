@@ -5,6 +5,7 @@ import struct
 from array import array
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,8 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
 from stabgap_pl.errors import InputError
 from stabgap_pl.storage.files import DIVERGED_TAG
-from stabgap_pl.storage.importers.source import Origin, Series, Source, check_size, words
+from stabgap_pl.storage.importers.names import counting_order, words
+from stabgap_pl.storage.importers.source import Origin, Series, Source, check_size
 
 EVENT_FILES = "*tfevents*"
 _HEADER = struct.Struct("<QI")  # a record's length and its checksum; the data and another checksum follow
@@ -24,35 +26,44 @@ _CHECKSUM_BYTES = 4
 def read_events(path: Path) -> Source:
     """One event file, or a folder's, with the subfolders in which `add_scalars` puts each curve."""
     is_folder = path.is_dir()
-    files = sorted([*path.glob(EVENT_FILES), *path.glob(f"*/{EVENT_FILES}")]) if is_folder else [path]
+    files = [*path.glob(EVENT_FILES), *path.glob(f"*/{EVENT_FILES}")] if is_folder else [path]
+    files.sort(key=counting_order)  # the names of files begun in the same second end in .9, .10 and so on
     check_size(files, path)
     points: defaultdict[str, array[float]] = defaultdict(lambda: array("d"))
     written: defaultdict[Path, set[str]] = defaultdict(set)
+    rows = count()
     for file in files:
         prefix = f"{file.parent.name}/" if is_folder and file.parent != path else ""
         own = written[file.parent]
-        for event in _events(file):
+        for event, row in zip(_events(file), rows, strict=False):
             if (
                 event.HasField("session_log") and event.session_log.status == SessionLog.START
             ):  # a resumed run takes back the steps from here on
                 for name in own:
-                    pairs = np.frombuffer(points[name]).reshape(-1, 2)
-                    points[name] = array("d", pairs[pairs[:, 0] < event.step].tobytes())
+                    known = np.frombuffer(points[name]).reshape(-1, 3)
+                    points[name] = array("d", known[known[:, 1] < event.step].tobytes())
             for tag, value in _scalars(event):
-                points[prefix + tag].extend((event.step, value))
+                points[prefix + tag].extend((row, event.step, value))
                 own.add(prefix + tag)
 
     def read(name: str) -> Series:
-        steps, values = np.frombuffer(points[name]).reshape(-1, 2).T
+        rows, steps, values = np.frombuffer(points[name]).reshape(-1, 3).T
         present = np.isfinite(values)
-        return steps[present].astype(np.int64), values[present]
+        return Series(rows[present].astype(np.int64), steps[present].astype(np.int64), values[present])
 
-    origin = Origin.PERHAPS_LIGHTNING if "epoch" in points else Origin.OTHER
-    if "hp_metric" in points or ((path if is_folder else path.parent) / "hparams.yaml").exists():
-        origin = Origin.LIGHTNING
     names = [name for name, values in points.items() if values]
     diverged = (n for n in names if n == DIVERGED_TAG or ("loss" in words(n) and not math.isfinite(points[n][-1])))
-    return Source(path, names, read, origin, next(diverged, None))
+    return Source(path, names, read, _origin(path if is_folder else path.parent, names), next(diverged, None))
+
+
+def _origin(folder: Path, tags: list[str]) -> Origin:
+    if any("/eval_phase/" in tag for tag in tags):
+        return Origin.AVALANCHE
+    if "hp_metric" in tags or (folder / "hparams.yaml").exists():
+        return Origin.LIGHTNING
+    if "train/epoch" in tags and any(tag.endswith("_steps_per_second") for tag in tags):
+        return Origin.HUGGING_FACE
+    return Origin.PERHAPS_LIGHTNING if "epoch" in tags else Origin.OTHER
 
 
 def _events(file: Path) -> Iterator[Any]:

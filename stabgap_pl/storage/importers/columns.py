@@ -25,8 +25,8 @@ from stabgap_pl.storage.importers.series import on_steps
 from stabgap_pl.storage.importers.source import Origin, Source, concatenate
 
 _NOT_A_SCORE = frozenset(
-    {"step", "epoch", "lr", "learning", "time", "runtime", "timestamp", "second", "train", "training", "hp"}
-    | {"unnamed", "stabgap", "grad", "std", "stderr", "sem", "count", "forgetting"}
+    {"step", "epoch", "lr", "learning", "time", "runtime", "timestamp", "train", "training", "hp"}
+    | {"unnamed", "stabgap", "grad", "std", "stderr", "sem", "forgetting"}
 )
 _SUMMARY = frozenset({"avg", "average", "mean", "overall", "all", "total", "best", "max", "min", "worst", "seen"})
 _PLAIN = TASK_WORDS | {"#", "test", "val", "valid", "validation", "eval", "score"}
@@ -102,7 +102,8 @@ def _candidates(source: Source) -> list[str]:
 def _may_be_score(name: str) -> bool:
     run, key = map(words, split_run(name))
     is_label = set(key) <= TASK_WORDS | {"id", "seed", "run", "current"}
-    return _NOT_A_SCORE.isdisjoint(key + run * (len(run) == 1)) and not is_label and not _WANDB_RANGE.search(name)
+    is_other = is_label or key[-2:] == ("per", "second") or _WANDB_RANGE.search(name)
+    return _NOT_A_SCORE.isdisjoint(key + run * (len(run) == 1)) and not is_other
 
 
 def _place(name: str, is_own: bool) -> tuple[tuple[str, ...], tuple[int, ...]]:
@@ -135,7 +136,8 @@ def _rank(reading: _Reading, lower_is_better: bool) -> int:
     is_numbered, is_summary = "#" in pattern, not _SUMMARY.isdisjoint(pattern)
     if is_numbered and (is_wanted or pattern - _SUMMARY <= _PLAIN):
         return 1 if is_summary else 0
-    if (is_wanted and not is_summary) or (is_numbered and pattern & TASK_WORDS):
+    may_count_tasks = len(reading.names) > 1 and reading.first_number in (0, 1) and metric_of(name) is None
+    if (is_wanted and not is_summary) or (is_numbered and pattern & TASK_WORDS) or may_count_tasks:
         return 2
     return 3 if is_wanted or is_numbered or metric_of(name) is None else 4
 
@@ -146,6 +148,9 @@ def _best(source: Source, readings: list[_Reading], options: Options) -> _Readin
     best = [reading for reading, rank in zip(readings, ranks, strict=True) if rank == top]
     if not best:
         _refuse(source, "has no column that looks like a task's score", f"it has {listed(source.names)}")
+    if len(best) == 1 and not best[0].numbers[0] and (metric := metric_of(best[0].names[0])):
+        # Beside an average, a column without a number may well follow whichever task is being trained.
+        best = [one for one in readings if metric_of(one.names[0]) == metric]
     if len(best) > 1:
         _refuse_readings(source, best, options)
     return best[0]

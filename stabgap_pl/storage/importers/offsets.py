@@ -62,14 +62,16 @@ def _only_at(series: list[Series], steps: list[int]) -> bool:
 def _is_per_iteration(source: Source, series: list[Series], switches: list[int]) -> bool:
     """That mode always evaluates just before and just after an experience's first update, under one step."""
     steps = series[0].steps
-    if len(steps) < 2 or steps[0] != steps[1]:
-        return False
     changes = [
         any(len(set(one.values[one.steps == step][-2:])) > 1 for one in series) for step in {steps[0], *switches}
     ]
+    if any(changes) and np.diff(steps).max(initial=0) == 1:
+        return True
+    if len(steps) < 2 or steps[0] != steps[1]:
+        return False
     epoch_ends = [step for name in filter(_AVALANCHE_EPOCH.fullmatch, source.names) for step in source.read(name).steps]
     at_ends_only = _only_at(series, [steps[0], *switches, *epoch_ends])
-    if all(changes) or (epoch_ends and not at_ends_only) or (any(changes) and np.diff(steps).max() == 1):
+    if all(changes) or (epoch_ends and not at_ends_only):
         return True
     if at_ends_only and not any(changes):
         return False
@@ -91,7 +93,8 @@ def _is_first_update(steps: Steps, first: int, after: int, stop: int, origin: Or
     bound = steps[first]
     strides = np.diff([bound, *np.unique(steps[after : steps.searchsorted(stop)])[:3]]).tolist()
     if len(strides) > 1:
-        return bool(strides[0] == strides[1] or (len(strides) == 3 and strides[0] < strides[1] < strides[2]))
+        is_doubling = len(strides) == 3 and 4 * strides[0] <= 2 * strides[1] <= strides[2]
+        return bool(strides[0] == strides[1] or is_doubling)
     before = int(bound - steps[first - 1]) if first else None
     return strides in ([1], [before]) if strides else stop == bound + 1
 
@@ -110,5 +113,6 @@ def _is_after_training(series: list[Series], last: int, epochs: Series | None, h
     epochs = epochs.by_step()
     at = (epochs.steps.searchsorted(steps, "right") - 1).clip(min=0)
     rises, strides = np.diff(epochs.values[at]) > 0, np.diff(steps)
-    keeps_pace = len(steps) == 3 and strides[0] == strides[1] and rises[0] == rises[1]
+    # `validate` comes no later than the next evaluation in training would have.
+    keeps_pace = len(steps) == 3 and (strides[0] < strides[1] or (strides[0] == strides[1] and rises[0]))
     return bool(rises[-1] and not keeps_pace and (had_others or follows_at_once))

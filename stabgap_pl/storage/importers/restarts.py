@@ -1,7 +1,7 @@
 """Logs whose steps begin again with each task, as they do with a new Trainer."""
 
 from contextlib import suppress
-from itertools import accumulate, pairwise
+from itertools import pairwise
 
 import numpy as np
 
@@ -34,10 +34,10 @@ def join_restarts(
     if not _fit(parts, starts, offset):
         if source.origin is Origin.OTHER and not has_conflicts:
             return None  # a table's rows may come in any order
-        ends = " ".join(map(str, list(accumulate(int(part.steps.max()) + offset for part in parts[:-1]))[:20]))
+        ends = ", ".join(str(part.steps.max()) for part in parts[:10])
         raise InputError(
-            f"The steps of {source.path} run through {len(parts)} times. If each time is a task, give --switches the "
-            f"updates before each (about {ends}). If they are runs, keep one; if tasks' rows, pass --task-column."
+            f"The steps of {source.path} run through {len(parts)} times, up to {ends}. If each time is a task, give "
+            "--switches all the updates before each. If they are runs, keep one; if tasks' rows, pass --task-column."
         )
     first_rows, last_row = [part.rows[0] for part in parts], parts[-1].rows[-1]
 

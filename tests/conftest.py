@@ -4,6 +4,8 @@ import pytest
 import torch
 from hypothesis import settings
 
+from stabgap_pl.report import writing
+from stabgap_pl.sweep import worker
 from tests.models import plain_curves
 
 # Two test processes share two cores, and so do the processes that they start.
@@ -17,6 +19,22 @@ settings.load_profile("quick")
 @pytest.fixture(scope="session")
 def plain():
     return plain_curves()
+
+
+@pytest.fixture
+def trained(monkeypatch):
+    """The jobs of a sweep in this process."""
+    jobs, real = [], worker.run
+    monkeypatch.setattr(worker, "run", lambda job: jobs.append(job) or real(job))
+    return jobs
+
+
+@pytest.fixture
+def pictures(monkeypatch):
+    """A report's figures by name. They are not saved, which would take most of a test's time."""
+    made = {}
+    monkeypatch.setattr(writing, "_save", lambda picture, *_: made.update({picture.name: picture}) or {"png": ""})
+    return made
 
 
 @pytest.fixture(autouse=True)

@@ -123,23 +123,34 @@ class Crash(Callback):
             raise RuntimeError("crash")
 
 
+class Shrinking(Callback):
+    """A method, as a user would add one to `fit`."""
+
+    @torch.no_grad()
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        for parameter in module.parameters():
+            parameter.mul_(0.9)
+
+
 class DropoutNetwork(nn.Sequential):
     def __init__(self):
         super().__init__(nn.Flatten(), nn.Linear(784, 24), nn.ReLU(), nn.Dropout(0.3), nn.Linear(24, 10))
 
 
 class Unreliable(nn.Sequential):
-    """In training it raises or kills its process, while a file of that name is in the working folder."""
+    """In training it raises or kills its process, while a file FAULT.now is in the working folder."""
 
     def __init__(self, fault: str = "none"):
         super().__init__(nn.Flatten(), nn.Linear(784, 10))
         self.fault = fault
+        if fault == "too_large":
+            os.kill(os.getpid(), signal.SIGKILL)
 
     def forward(self, images):
-        if self.training and Path(self.fault).exists():
+        if self.training and Path(f"{self.fault}.now").exists():
             if self.fault == "raise":
                 raise RuntimeError("unreliable")
             if self.fault == "die_once":
-                Path(self.fault).unlink()
+                Path(f"{self.fault}.now").unlink()
             os.kill(os.getpid(), signal.SIGKILL)
         return super().forward(images)

@@ -30,6 +30,10 @@ def fit(*args, config=None, small=True):
     return latest_run()
 
 
+def resume(run, *args):
+    return fit(f"--ckpt_path={run}/checkpoints/last.ckpt", *args, small=False)
+
+
 def curves(folder):
     return pd.read_csv(Path(folder, "curves.csv"), dtype=str).astype(float)  # pandas 2 would round the last digit
 
@@ -41,6 +45,12 @@ def metrics(folder):
 def scalars(folder):
     events = EventAccumulator(str(folder), size_guidance={"scalars": 0}, purge_orphaned_data=False).Reload()
     return {tag: [(point.step, point.value) for point in events.Scalars(tag)] for tag in events.Tags()["scalars"]}
+
+
+def assert_same_run(resumed, alone):
+    assert (resumed / "curves.csv").read_text() == (alone / "curves.csv").read_text()
+    assert metrics(resumed) | {"run_id": None} == metrics(alone) | {"run_id": None}
+    assert scalars(resumed) == scalars(alone)
 
 
 def analyze(capsys, *args):

@@ -37,6 +37,7 @@ ONE_CYCLE = "{class_path: OneCycleLR, init_args: {max_lr: 1, total_steps: 5, cyc
         ([PLATEAU, "--model.monitor=accuracy/task_1"], "must be max"),
         (["--optimizer=Adam"], "optimizer"),
         (["--trainer.max_epochs=5"], "trainer.max_epochs"),
+        (["--trainer.max_time=00:00:00:00"], "no time to train"),
         (["--trainer.accelerator=abacus"], "abacus"),
         (["--trainer.accumulate_grad_batches=5"], "multiple of 5"),
         (["--trainer.strategy=ddp_spawn"], 'strategy="ddp"'),

@@ -13,9 +13,9 @@ from torch.optim import lr_scheduler as lrs
 
 from stabgap_pl import SchedulerResetCallback
 from stabgap_pl.cli.main import main
+from stabgap_pl.data.sources import load_images
 from tests.models import TaskPerEpoch, trainer
-from tests.runs import CONFIGS, curves, error_of, fit, metrics
-from tests.test_resume import assert_same_run, resume
+from tests.runs import CONFIGS, assert_same_run, curves, error_of, fit, metrics, resume
 
 SHORT = [
     "--data.steps_per_task=4",
@@ -110,6 +110,35 @@ def test_a_network_in_the_working_folder_gets_its_sizes_from_the_data():
         3,
         75,
     )
+
+
+@pytest.mark.parametrize(
+    ("train", "test", "other"),
+    [
+        ("Training", "Testing", None),
+        ("seg_train", "seg_test", "seg_pred"),
+        ("train", "valid", None),
+        ("train", "test", "val"),
+    ],
+)
+def test_split_names_are_never_taken_for_classes(train, test, other):
+    for name, count in ((train, 3), (test, 2), *[(other, 1)] * bool(other)):
+        write_images(f"photos/{name}", count=count)
+    splits = load_images("photos", Path(), 4, Path.cwd())
+    assert (splits["train"].labels.tolist(), splits["test"].labels.tolist()) == (
+        [0, 0, 0, 1, 1, 1, 2, 2, 2],
+        [0, 0, 1, 1, 2, 2],
+    )
+
+
+def test_a_class_may_be_called_train_but_unknown_splits_are_refused(capsys):
+    write_images("vehicles", ("bus", "car", "train"))
+    assert load_images("vehicles", Path(), 4, Path.cwd())["test"].labels.unique().tolist() == [0, 1, 2]
+    for name in ("fold_a", "fold_b"):
+        write_images(f"folds/{name}")
+    assert "either may be classes" in error_of(capsys, "fit", "--data.dataset=folds")
+    write_images("half/train")
+    assert "no test or val folder" in error_of(capsys, "fit", "--data.dataset=half")
 
 
 def test_bad_data_is_named(capsys, monkeypatch):

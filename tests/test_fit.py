@@ -84,6 +84,9 @@ def test_a_run_leaves_its_files_and_prints_its_gaps_without_a_warning(capsys):
     assert summary["gaps"][0]["height"] == table.task_1[12] - table.task_1[12:25].min()
     assert f"mean height {summary['mean_height']:.2f}" in output.out
     assert "task 3/3  lr 0.2" in output.err
+    assert output.out.startswith("Device: cpu")
+    assert f"lasting drop {summary['mean_lasting_drop']:.2f}" in output.out
+    assert max(map(len, output.out.splitlines())) <= 100
     for task in TASKS:
         assert (
             logged[f"accuracy/{task}"] == scalars(run / f"accuracy_{task}")["accuracy"] == list(enumerate(table[task]))
@@ -124,6 +127,9 @@ def test_another_optimizer_does_not_inherit_the_baseline_lr(capsys, tmp_path):
     (tmp_path / "adam.yaml").write_text("model:\n  optimizer:\n    class_path: torch.optim.Adam\n")
     for argument in ("--config=adam.yaml", "--model.optimizer=Adam"):
         assert printed_config(capsys, argument)["model"]["optimizer"]["init_args"]["lr"] == 0.001
+    for name in ("SGD", "torch.optim.SGD"):
+        config = printed_config(capsys, f"--model.optimizer={name}", "--model.optimizer.momentum=0.5")
+        assert config["model"]["optimizer"]["init_args"]["lr"] == 0.2
 
 
 @pytest.mark.parametrize("path", sorted(CONFIGS.glob("*.yaml")), ids=lambda path: path.stem)

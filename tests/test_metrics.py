@@ -259,7 +259,11 @@ def test_forgetting_starts_from_the_best_task_end_and_transfer_from_the_tasks_ow
     columns = [[0, 60, 80, 70], [0, 99, 50, 55], [0, 0, 99, 40]]
     for sign in (1, -1):
         summary = summarize(make(sign * np.array(columns), (1, 2, 3), higher_is_better=sign > 0))
-        assert [summary[key] for key in ("learning_accuracy", "forgetting", "backward_transfer")] == [sign * 50, 2.5, 7.5]
+        assert [summary[key] for key in ("learning_accuracy", "forgetting", "backward_transfer")] == [
+            sign * 50,
+            2.5,
+            7.5,
+        ]
 
 
 @given(st.integers(1, 30), st.floats(0.01, 1))

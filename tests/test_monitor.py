@@ -99,13 +99,13 @@ def test_which_task_a_marker_means(keys, markers, expected, capsys):
     assert analyze(capsys, Path("run/curves.csv").rename("alone.csv"))["mean_height"] == summary["mean_height"]
 
 
-def test_a_report_tells_the_stretches_of_one_task_apart():
+def test_a_report_tells_the_stretches_of_one_task_apart(pictures):
     summary = run_marked(named("AB"), "ABAB", [0, 1, 0, 1])
     assert main(["report", "run", "--window=6"]) == 0
-    header, row = Path("run/report/tables/height.csv").read_text("utf-8").splitlines()
-    heights = dict(zip(header.split(","), row.split(","), strict=True))
-    assert heights["task 1 during task 2"] == f"{summary['gaps'][0]['height']:.2f}"
-    assert heights["task 1 during task 2 (stretch 4)"] == f"{summary['gaps'][2]['height']:.2f}"
+    header, _, row, _ = Path("run/report/tables/height.md").read_text("utf-8").splitlines()
+    heights = dict(zip(*([cell.strip() for cell in line.split("|")] for line in (header, row)), strict=True))
+    assert heights["during B"] == f"{summary['gaps'][0]['height']:.2f}"
+    assert heights["during B (stretch 4)"] == f"{summary['gaps'][2]['height']:.2f}"
 
 
 def test_a_name_that_another_marker_has_taken_is_refused():
@@ -140,7 +140,10 @@ def test_pretrained_tasks_are_referred_to_step_0(count, seen_only, plain, capsys
         learn(model, loader(index))
     summary = watch(model, order=range(count, 3), pretrained_tasks=count, seen_only=seen_only, dirpath="run").summary
     ordinary = [gap for gap in watch(network()).summary["gaps"] if gap["train_task"] > count]
-    assert summary["gaps"] == [gap | {"switch_step": gap["switch_step"] - 6 * count} for gap in ordinary]
+    for gap in ordinary:
+        gap["switch_step"] -= 6 * count
+        gap["sustained_height"] = gap["sustained_height"] if gap["switch_step"] else None  # it looks back
+    assert summary["gaps"] == ordinary
     assert summary["final_accuracy"][0] == [plain[6 * count, 0], None, None]
     assert analyze(capsys, Path("run/curves.csv").rename("alone.csv"))["mean_height"] == summary["mean_height"]
 
@@ -295,7 +298,7 @@ def test_whatever_changes_a_skipped_last_step_is_scored_as_it_was(change, predic
     assert monitor.curves.at(1, 6) == plain[6, 0] != monitor.summary["start_scores"][1][0]
 
 
-def test_branches_from_one_state_are_all_reported(capsys):
+def test_branches_from_one_state_are_all_reported(capsys, pictures):
     (trunk := GapMonitor(network(), eval_sets(2), dirpath="runs/trunk")).begin_task()
     trunk.step()
     for lr in (0.1, 1):
@@ -304,7 +307,24 @@ def test_branches_from_one_state_are_all_reported(capsys):
             monitor.begin_task()
             learn(model, loader(1), monitor, lr=lr)
     assert main(["report", "runs", "--top=1"]) == 0
-    assert "2 settings and 2 runs. Left out of every mean: none" in capsys.readouterr().out
+    assert "2 settings and 3 runs. Left out of every mean: 1 continued" in capsys.readouterr().out
+
+
+@pytest.mark.filterwarnings("ignore:.*holds another run's files")
+def test_branches_that_run_side_by_side_do_not_share_a_folder():
+    (trunk := GapMonitor(network(), eval_sets(2), dirpath="run")).begin_task()
+    trunk.step()
+    models = {lr: network() for lr in (0.1, 1)}
+    branches = {lr: GapMonitor(model, eval_sets(2), dirpath="run") for lr, model in models.items()}
+    for monitor in branches.values():
+        monitor.load_state_dict(trunk.state_dict())
+        monitor.step()
+    for batch in loader(1):
+        for lr, monitor in branches.items():
+            learn(models[lr], [batch], monitor, lr=lr)
+    for lr, monitor in branches.items():
+        monitor.close()
+        assert curves(monitor.directory).lr[3:].tolist() == [lr] * 6
 
 
 def test_events_lose_the_steps_that_a_resume_takes_back(capsys):

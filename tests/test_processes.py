@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 from torch.utils.tensorboard import SummaryWriter
 
+from stabgap_pl.cli.main import main
 from tests import ddp_script
 from tests.runs import CONFIGS, ROOT, SMALL, curves, fit, latest_run, metrics
 
@@ -67,6 +68,16 @@ def test_examples_show_a_gap(example, tmp_path):
     assert summary["status"] == "finished"
     assert summary["mean_final_accuracy"] > 70
     assert summary["mean_height"] > 0
+
+
+def test_board_says_when_there_is_nothing_to_show_and_stops_on_ctrl_c(monkeypatch, capsys):
+    def interrupt(_):  # on Windows, only a sleep is ended by Ctrl-C
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("stabgap_pl.cli.board._launch", lambda *_: "http://127.0.0.1/")
+    monkeypatch.setattr(time, "sleep", interrupt)
+    assert main(["board", "."]) == 130
+    assert "no TensorBoard events" in capsys.readouterr().out
 
 
 def test_board_serves_every_point_on_loopback():

@@ -19,7 +19,7 @@ from reproduction.tables import make_tables
 from stabgap_pl.cli.main import main as stabgap
 from stabgap_pl.sweep import driver, executors
 from tests.runs import CONFIGS, ROOT, curves, metrics
-from tests.test_sweep import LR, SMALL
+from tests.sweeps import LR, SMALL
 
 SAMPLES = st.lists(st.integers(0, 1000), min_size=2, max_size=20, unique=True)
 

@@ -7,7 +7,18 @@ import pytest
 import torch
 
 from stabgap_pl.cli.main import main
-from tests.runs import CONFIGS, ROOT, SMALL, curves, error_of, fit, latest_run, metrics, scalars
+from tests.runs import (
+    CONFIGS,
+    ROOT,
+    SMALL,
+    assert_same_run,
+    curves,
+    error_of,
+    fit,
+    latest_run,
+    metrics,
+    resume,
+)
 
 HARD = [
     *(arg for arg in SMALL if "network" not in arg),
@@ -20,16 +31,6 @@ SCHEDULES = {
     "plateau": ["--model.lr_scheduler.patience=0"],
 }
 pytestmark = pytest.mark.filterwarnings("ignore:.*Changing class_path")
-
-
-def resume(run, *args):
-    return fit(f"--ckpt_path={run}/checkpoints/last.ckpt", *args, small=False)
-
-
-def assert_same_run(resumed, alone):
-    assert (resumed / "curves.csv").read_text() == (alone / "curves.csv").read_text()
-    assert metrics(resumed) | {"run_id": None} == metrics(alone) | {"run_id": None}
-    assert scalars(resumed) == scalars(alone)
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)

@@ -21,7 +21,7 @@ from torchmetrics import AUROC, Accuracy, F1Score, PearsonCorrCoef
 from torchmetrics.classification import MultilabelCoverageError
 from torchmetrics.text import Perplexity
 
-from stabgap_pl import GapMonitor
+from stabgap_pl import GapMonitor, load
 from stabgap_pl.errors import InputError
 from tests.models import accuracy, eval_sets, learn, loader, network, same_state, watch
 from tests.runs import analyze, curves, error_of, scalars
@@ -200,8 +200,7 @@ def test_several_metrics_share_one_forward_pass(plain, capsys):
     for options in (["--scale=raw"], ["--switches=7"]):
         assert not analyze(capsys, "run", "--columns=loss_task_1", *options)["measure"]["higher_is_better"]
     assert "--lower-is-better" in error_of(capsys, "analyze", *Path("run").glob("events*"), "--columns=loss/task_1")
-    watch(network(), metric=f1, dirpath="other")
-    assert "different things" in error_of(capsys, "report", "run", "other")
+    assert load("run", metric="loss").runs.mean_height.item() == alone["mean_height"]
 
 
 def test_coverage_error_is_not_a_share():

@@ -5,7 +5,6 @@ import time
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 import pytest
 import yaml
 
@@ -13,35 +12,14 @@ from stabgap_pl.cli.main import main
 from stabgap_pl.experiment.cli import Experiment
 from stabgap_pl.experiment.schedules import Variant
 from stabgap_pl.storage.configs import flatten
-from stabgap_pl.sweep import stacked, worker
+from stabgap_pl.sweep import stacked
 from stabgap_pl.sweep.spec import SweepSpec
 from tests.runs import CONFIGS, ROOT, curves, error_of, fit, metrics
-
-LR = "model.optimizer.init_args.lr"
-FAULT = "model.network.init_args.fault"
-TINY = {"data.steps_per_task": 5, "data.batch_size": 16, "eval.num_samples": 50, "trainer.accelerator": "cpu"}
-SMALL = TINY | {"model.network.init_args.hidden_sizes": [16]}
-UNRELIABLE = TINY | {"model.network": "tests.models.Unreliable"}
-
-
-def write(**content):
-    Path("sweep.yaml").write_text(yaml.safe_dump({"set": SMALL} | content, sort_keys=False))
-
-
-def sweep(*args, out="out", code=0, where="--workers=0"):
-    assert main(["sweep", "--config=sweep.yaml", f"--out={out}", where, *args]) == code
-    return pd.read_csv(f"{out}/results.csv")
+from tests.sweeps import FAULT, LR, SMALL, UNRELIABLE, sweep, write
 
 
 def load(name):
     return SweepSpec(CONFIGS / f"sweeps/{name}.yaml", {}, {}, None)
-
-
-@pytest.fixture
-def trained(monkeypatch):
-    jobs, real = [], worker.run
-    monkeypatch.setattr(worker, "run", lambda job: jobs.append(job) or real(job))
-    return jobs
 
 
 @pytest.mark.parametrize(("name", "count"), [("constant", 15), ("cyclic", 1200), ("plateau", 3200), ("comparison", 3)])
@@ -66,7 +44,7 @@ def test_every_shipped_sweep_runs(path):
 def test_one_grid_alone_counts_towards_the_whole_sweep(trained, capsys):
     write(grid=[{LR: [0.1]}, {LR: [0.2, 0.3]}])
     assert sweep("--only-grid=2")[LR].tolist() == [0.2, 0.3]
-    assert sweep()[LR].tolist() == [0.1, 0.2, 0.3]
+    assert sorted(sweep("--only-grid=1")[LR]) == sweep()[LR].tolist() == [0.1, 0.2, 0.3]
     assert len(trained) == 3
     for number in (0, 3):
         assert "of the 2 grids" in error_of(capsys, "sweep", "-c", "sweep.yaml", "--out=out", f"--only-grid={number}")
@@ -94,25 +72,6 @@ def test_a_run_is_what_fit_gives_and_is_not_trained_twice(trained, capsys):
     assert len(sweep()) == len(trained) == 9
 
 
-def test_edits_to_the_base_the_network_or_the_threads_are_never_served_stale(trained):
-    network = "from torch import nn\nclass Net(nn.Sequential):\n"
-    network += "    def __init__(self):\n        super().__init__(nn.Flatten(), nn.Linear(784, 10))\n"
-    Path("edited_network.py").write_text(network)
-    Path("base.yaml").write_text("model: {network: edited_network.Net}\ndata: {rotations: [0, 9]}")
-    write(base="base.yaml", set=TINY)
-    sweep()
-    Path("base.yaml").write_text("# a comment changes nothing\n" + Path("base.yaml").read_text())
-    assert len(sweep()) == len(trained) == 1
-    Path("base.yaml").write_text(Path("base.yaml").read_text().replace("9", "90"))
-    before = sweep()
-    assert (len(before), len(trained)) == (1, 2)
-    Path("edited_network.py").write_text(network.replace("10))", "10), nn.Tanh())"))
-    edited = sweep()
-    assert (len(edited), len(trained)) == (1, 3)
-    assert edited.anytime_accuracy[0] != before.anytime_accuracy[0]
-    assert (len(sweep("--threads=2")), len(trained)) == (1, 4)
-
-
 def test_the_best_run_again_on_fresh_seeds_and_divergence_ranks_last(capsys):
     write(seeds=2, grid={LR: [1e30, 0.001, 0.3]}, rerun={"best": 1, "seeds": 3})
     results = sweep()
@@ -128,12 +87,12 @@ def test_the_best_run_again_on_fresh_seeds_and_divergence_ranks_last(capsys):
 
 
 def test_a_failed_run_is_recorded_and_retried(capsys):
-    Path("raise").touch()
+    Path("raise.now").touch()
     write(set=UNRELIABLE, grid={FAULT: ["raise", "=1+1"]})
     assert sweep(code=1)[FAULT].tolist() == ["'=1+1"]
     assert "1 failed" in capsys.readouterr().out
     assert "RuntimeError: unreliable" in next(Path("out/failed").iterdir()).read_text()
-    Path("raise").unlink()
+    Path("raise.now").unlink()
     assert len(sweep()) == 2
     assert not list(Path("out/failed").iterdir())
 
@@ -166,6 +125,11 @@ def test_a_dry_run_writes_nothing(capsys):
         ({"grid": {"trainer.max_steps": [2]}}, "unfinished"),
         ({"grid": {f"key{index}": list(range(100)) for index in range(8)}}, "limit is 100,000"),
         ({"base": f"{CONFIGS}/plateau.yaml", "grid": {"model.lr_scheduler.min_lr": [0.1, 5]}}, "min_lr=5"),
+        ({"base": f"{CONFIGS}/cyclic.yaml", "grid": {LR: [0.1, 0.2]}}, "lr has no effect"),
+        ({"base": f"{CONFIGS}/plateau.yaml", "set": SMALL | {LR: 0.1}}, "lr has no effect"),
+        ({"grid": {"data.buffer_size": [10, 20]}}, "data.replay is not buffer"),
+        ({"grid": {"trainer.log_every_n_steps": [1, 2]}}, "changes no result"),
+        ({"set": SMALL | {"data.rotations": [0]}}, "No run of one task has smoothed_objective"),
         ({"Grid": {}}, "unknown key 'Grid'"),
         ({"base": "missing.yaml"}, "missing.yaml"),
         ({"seeds": 0}, "seeds"),
@@ -179,6 +143,46 @@ def test_everything_is_checked_before_the_first_run(content, named, capsys, trai
     write(**content)
     assert named in error_of(capsys, "sweep", "--config=sweep.yaml", "--out=out", "--workers=0")
     assert not trained
+
+
+def test_a_key_counts_only_in_the_settings_that_use_it(trained):
+    write(grid={"data.replay": ["joint", "buffer"], "data.buffer_size": [10, 20]})
+    assert sweep().fillna(0)[["data.replay", "data.buffer_size"]].to_numpy().tolist() == [
+        ["joint", 0],
+        ["buffer", 10],
+        ["buffer", 20],
+    ]
+    assert len(trained) == 3
+
+
+def test_no_setting_is_best_by_a_metric_that_none_has(capsys, trained):
+    write(rank_by="mean_steps_to_90", rerun={"best": 1})
+    assert main(["sweep", "--config=sweep.yaml", "--out=out", "--workers=0"]) == 2
+    assert "No setting has mean_steps_to_90" in capsys.readouterr().err
+    assert len(sweep("--rank-by=objective", "--rerun-best=0")) == len(trained) == 1
+
+
+def test_heights_of_sparse_runs_are_marked_as_bounds(capsys):
+    write(grid={"eval.every_n_steps": [1, 5]})
+    assert sweep().max_spacing.tolist() == [1, 5]
+    rows = [line for line in capsys.readouterr().out.splitlines() if line.startswith("every_n_steps=")]
+    assert {row.split()[0]: "≥" in row for row in rows} == {"every_n_steps=1": False, "every_n_steps=5": True}
+
+
+@pytest.mark.parametrize(("in_base", "in_file", "expected"), [(0, None, 0.1), (0.3, None, 0.3), (0.3, 0, 0)])
+def test_only_the_sweep_file_can_make_a_search_use_the_test_set(in_base, in_file, expected):
+    Path("base.yaml").write_text(f"data: {{holdout: {in_base}}}")
+    fixed = {} if in_file is None else {"data.holdout": in_file}
+    write(base="base.yaml", set=fixed, search={"trials": 1, "ranges": {LR: [0.1]}})
+    assert SweepSpec(Path("sweep.yaml"), {}, {}, None).setting({LR: 0.1}).merged()["data.holdout"] == expected
+
+
+def test_two_search_seeds_share_no_point():
+    points = []
+    for seed in (0, 1):
+        write(search={"trials": 3, "seed": seed, "ranges": {LR: {"low": 0.01, "high": 1.0}}})
+        points += sweep(out=f"seed_{seed}")[LR].tolist()
+    assert len({*points}) == 6
 
 
 def test_a_search_resumes_and_scores_on_held_out_images(trained):
@@ -257,10 +261,17 @@ def test_a_killed_sweep_loses_nothing_and_a_second_copy_is_refused(capsys, train
 
 def test_a_worker_that_dies_costs_nothing(monkeypatch):
     monkeypatch.syspath_prepend(ROOT)
-    Path("die_once").touch()
+    Path("die_once.now").touch()
     write(set=UNRELIABLE, grid={FAULT: ["die_once", "none"]})
     assert len(sweep(where="--workers=1")) == 2
-    assert not Path("die_once").exists()
+    assert not Path("die_once.now").exists()
+
+
+def test_a_setting_that_kills_its_worker_when_checked_fails_alone(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    write(set=UNRELIABLE, grid={FAULT: ["none", "too_large"]})
+    assert sweep(where="--workers=1", code=1)[FAULT].tolist() == ["none"]
+    assert "worker died" in next(Path("out/failed").iterdir()).read_text()
 
 
 def test_a_dask_cluster_with_no_shared_folder_survives_a_killed_worker(tmp_path):
@@ -286,7 +297,7 @@ def test_a_dask_cluster_with_no_shared_folder_survives_a_killed_worker(tmp_path)
         *(start(name, "worker", "--no-nanny", "--nthreads=2") for name in "ab"),
     ]
     try:
-        Path("a/die").touch()
+        Path("a/die.now").touch()
         with Client(scheduler_file="dask.json", set_as_default=False, timeout=60) as client:
             client.wait_for_workers(2, timeout=60)
             address = client.scheduler.address

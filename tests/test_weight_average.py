@@ -13,8 +13,7 @@ from stabgap_pl import MLP, GapMetricsCallback, PerIterationEvalCallback, TaskSt
 from stabgap_pl.cli.main import main
 from stabgap_pl.errors import InputError
 from tests.models import Net, accuracy, eval_sets, fit_tasks, loader, trainer, watch
-from tests.runs import curves, fit, metrics, scalars
-from tests.test_resume import assert_same_run, resume
+from tests.runs import assert_same_run, curves, fit, metrics, resume, scalars
 
 
 def plain_loop():

@@ -47,8 +47,8 @@ def difference(first: Sample, second: Sample) -> Difference:
         test = stats.ttest_rel(ours, theirs) if is_paired else stats.ttest_ind(ours, theirs, equal_var=False)
         low, high = map(float, test.confidence_interval(1 - SIGNIFICANCE))
     if math.isnan(low):  # nothing varies
-        return Difference(mean, pairs, mean, mean, 1.0 if math.isnan(test.pvalue) else float(test.pvalue))
-    return Difference(mean, pairs, low, high, float(test.pvalue))
+        low = high = mean
+    return Difference(mean, pairs, low, high, 1.0 if math.isnan(test.pvalue) else float(test.pvalue))
 
 
 def holm(p_values: Sequence[float], tests: int) -> list[float]:

@@ -43,7 +43,7 @@ def distinguishing_values(settings: Sequence[Values]) -> list[Values]:
 
     def peers(key: str, setting: Values) -> tuple[str, Any]:
         owner, is_argument, _ = key.rpartition(".init_args.")
-        is_of_class = is_argument and f"{owner}.class_path" in setting
+        is_of_class = is_argument and isinstance(setting.get(f"{owner}.class_path"), str)
         return (f"{owner}.class_path", setting[f"{owner}.class_path"]) if is_of_class else ("", None)
 
     seen: defaultdict[tuple[str, Any], Counter[str]] = defaultdict(Counter)

@@ -86,8 +86,10 @@ def _notes(study: Study) -> list[str]:
     window = "the whole task" if study.window is None else f"the first {study.window} steps after a switch"
     weight = study.choices.smoothing
     smoothed = "" if weight is None else f", on curves smoothed with weight {weight}"
+    settings, runs = len(study.groups), len(study.runs)
     lines = [
-        f"{len(study.groups):,} settings and {len(study.runs):,} runs. Left out of every mean: {left_out(study.runs)}.",
+        f"{settings:,} setting{'s' * (settings != 1)} and {runs:,} run{'s' * (runs != 1)}. "
+        f"Left out of every mean: {left_out(study.runs)}.",
         f"Heights are sought over {window}{smoothed}. Metrics are computed for each run, and given as mean ± sample "
         "standard deviation.",
     ]

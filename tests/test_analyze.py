@@ -10,10 +10,9 @@ from stabgap_pl import GapMetricsCallback, PerIterationEvalCallback
 from stabgap_pl.cli.main import main
 from tests.models import TaskPerEpoch, eval_sets, trainer
 from tests.runs import analyze, error_of, fit, metrics
+from tests.tables import A, B
 
-ROWS = list(
-    enumerate(zip([10, 70, 90, 84, 81, 87, 88.5, 89.1, 89.5], [9, 9, 9, 30, 50, 60, 70, 80, 90.5], strict=True))
-)
+ROWS = list(enumerate(zip(A, B, strict=True)))
 
 
 def table(header="step,task_1,task_2", line="{0},{1},{2}", rows=ROWS, shift=0, scale=1):
@@ -49,6 +48,10 @@ def assert_worked_example(result):
         table('"Step","run-7 - acc_1","run-7 - acc_1__MIN","run-7 - acc_2"', '"{0}","{1}","1","{2}"'),
         table("Step,trainer/global_step,acc_1,acc_2", "7{0},{0},{1},{2}", ROWS[1:], shift=-1),
         table("epoch,step,acc_1,acc_2", "0,{0},{1},\n0,{0},,{2}", ROWS[1:], shift=-1, scale=100),
+        table("epoch,step,loss,eval_acc_1,eval_acc_2,eval_steps_per_second", "0,{0},2,,,\n0,{0},,{1},{2},5"),
+        table("globalStep,train_task,task_0,task_1", "{0},1,{1},{2}"),
+        table("step,train_task,task_1,task_2", "{0},0,{1},{2}"),
+        table("step,train_task,task_1,task_2", "{0},mnist,{1},{2}"),
     ],
     ids=lambda text: repr(text[:45]),
 )
@@ -71,6 +74,9 @@ def test_files_as_people_save_them(text, capsys):
         (table(), ["--switches", 2, "--columns", "task_9"], "'task_1', 'task_2'"),
         (table("step,acc,acc"), ["--switches", 2], "two columns"),
         (table("epoch,step,task_1,task_2", "0,{0},{1},{2}"), ["--switches", 2], "--step-offset"),
+        (table("epoch,step,task_1,task_2", "0,{0},{1},{2}", ROWS[:3] + ROWS[2:]), ["--switches", 2], "--step-offset"),
+        (table("epoch,step,acc_1,acc_2", "0.5,{0},{1},\n0.5,{0},,{2}"), ["--switches", 2], "--step-offset"),
+        (table("step,train_task,task_1,seed", "{0},1,{1},0\n{0},1,{2},1"), ["--switches", 2], "different values"),
         (table() + "3,1,1\n", ["--switches", 2], "different values"),
         (table() + "9,oops,1\n", ["--switches", 2], "'oops'"),
         (table() + "1.001,1,1\n", ["--switches", 2], "thousands"),

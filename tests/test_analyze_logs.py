@@ -9,6 +9,7 @@ import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from torch.utils.data import DataLoader
+from torch.utils.tensorboard import SummaryWriter
 
 from stabgap_pl.cli.main import main
 from tests.models import trainer
@@ -151,3 +152,12 @@ def test_a_trainers_state_that_is_unclear_or_none(capsys):
     for text in ("[1]", "{", '{"log_history": [{"eval_accuracy": 1}]}'):
         Path("state.json").write_text(text)
         assert "log_history" in error_of(capsys, "analyze", "state.json", "--switches", 1)
+
+
+def test_a_trainers_folder_is_read_by_its_events_since_its_state_has_only_the_last_task(capsys):
+    shutil.copytree(LOGS / "huggingface" / "task_2", "out")
+    with SummaryWriter("out/runs/first") as writer:
+        for step, value in [(1, 0.5), (2, 0.75), (1, 0.25), (2, 0.5), (3, 0.5), (4, 0.5)]:
+            writer.add_scalar("eval/old_accuracy", value, step)
+    result = analyze(capsys, "out", "--switches", 2, "--columns", "eval_old_accuracy")
+    assert (result["task_ends"], result["mean_height"]) == ([2, 6], 50)

@@ -3,11 +3,13 @@
 import shutil
 from pathlib import Path
 
+import pandas as pd
 import pytest
+import yaml
 
 from stabgap_pl.cli.main import main
 from tests.runs import ROOT, analyze, curves, error_of, metrics
-from tests.test_analyze_tables import ERROR_A, ERROR_B, A, B, C, write
+from tests.tables import ERROR_A, ERROR_B, A, B, C, write
 
 FIXTURES = ROOT / "tests" / "fixtures"
 
@@ -32,16 +34,19 @@ def test_a_saved_run_has_the_sources_numbers(columns, args, capsys):
     assert (direct | {"run_id": printed["run_id"]}).items() <= printed.items()
 
 
-def test_report_reads_saved_runs(capsys):
-    for seed, dip in enumerate([81, 77.25]):
-        path = write({"acc_1": [*A[:4], dip, *A[5:]], "acc_2": B})
-        saved = analyze(
-            capsys, path, "--switches=2", f"--save=runs/{seed}", "--seed", seed, "--setting", "m=er", "lr=1e-1"
-        )
-        assert (saved["setting"], saved["run_seed"]) == ({"m": "er", "lr": 0.1}, seed)
-    assert curves("runs/1").train_task.tolist() == [1] * 3 + [2] * 6
-    assert main(["report", "runs/1", "--out", "report"]) == 0
-    assert "12.75" in Path("report/report.html").read_text("utf-8")
+def test_report_groups_saved_runs_by_setting_and_pairs_them_by_seed(capsys):
+    heights = {"er": {0: 9, 1: 20, 2: 31}, "lwf": {2: 34, 0: 10, 1: 22}}
+    for method, own in heights.items():
+        for place, (seed, height) in enumerate(own.items()):
+            path = write({"acc_1": [*A[:4], 90 - height, *A[5:]], "acc_2": B})
+            described = ["--seed", seed, "--setting", f"m={method}", "lr=1e-1"]
+            saved = analyze(capsys, path, "--switches=2", f"--save=runs/{place}_{method}", *described)
+            assert (saved["setting"], saved["run_seed"]) == ({"m": method, "lr": 0.1}, seed)
+    assert curves("runs/1_er").train_task.tolist() == [1] * 3 + [2] * 6
+    assert main(["report", "runs", "--baseline", "er", "--out", "report"]) == 0
+    row = pd.read_csv("report/tables/differences.csv").set_index("metric").loc["mean_height"]
+    half_width = 4.303 / 3**0.5  # t for 2 degrees of freedom, since the pairs differ by 1, 2 and 3
+    assert (row.difference, row.high, row.pairs) == pytest.approx((2, 2 + half_width, 3), abs=1e-3)
 
 
 def test_the_run_id_is_of_the_numbers_and_no_other_run_is_overwritten(capsys):
@@ -70,6 +75,23 @@ def test_a_copy_of_a_run_keeps_its_id_and_another_metric_does_not(capsys):
     assert loss["run_id"] != metrics(run)["run_id"]
     assert loss == analyze(capsys, "loss")
     assert not loss["measure"]["higher_is_better"]
+
+
+def test_an_earlier_format_gives_all_of_todays_results(capsys):
+    run = FIXTURES / "format_2" / "run"
+    found = analyze(capsys, run)["other_metrics"]["loss"]
+    direct = analyze(capsys, run, "--columns", "loss_task_1", "loss_task_2", "loss_task_3")
+    assert found.items() <= direct.items()
+    assert "forgetting" in found
+    stored = metrics(run)["other_metrics"]["loss"]["gaps"]
+    assert [gap["height"] for gap in found["gaps"]] == pytest.approx([gap["height"] for gap in stored])
+
+
+def test_a_copy_keeps_the_setting_and_seed_that_only_a_config_had(capsys):
+    run = FIXTURES / "format_1" / "run"
+    config, saved = yaml.safe_load((run / "config.yaml").read_text()), analyze(capsys, run, "--save=copy")
+    assert saved["run_seed"] == config["seed_everything"]
+    assert saved["setting"]["data.batch_size"] == config["data"]["batch_size"]
 
 
 @pytest.mark.parametrize(

@@ -5,19 +5,7 @@ from pathlib import Path
 import pytest
 
 from tests.runs import analyze, error_of
-
-A = [10, 70, 90, 84, 81, 87, 88.5, 89.1, 89.5]
-B = [9, 9, 9, 30, 50, 60, 70, 80, 90.5]
-C = [5, 5, 5, 5, 5, 5, 40, 70, 93]
-MEAN = [(a + b) / 2 for a, b in zip(A, B, strict=True)]
-ERROR_A, ERROR_B = ([100 - value for value in values] for values in (A, B))
-LOSS_A, LOSS_B = [2.3, 0.9, 0.3, 0.6, 1.1, 0.5, 0.4, 0.4, 0.4], [2.4, 2.4, 2.4, 1.5, 1, 0.7, 0.5, 0.4, 0.3]
-
-
-def write(columns, path="c.csv", step="step", steps=range(9), separator=","):
-    rows = [[step, *columns], *zip(steps, *columns.values(), strict=True)]
-    Path(path).write_text("".join(separator.join(f'"{cell}"' for cell in row) + "\n" for row in rows))
-    return path
+from tests.tables import ERROR_A, ERROR_B, LOSS_A, LOSS_B, MEAN, A, B, C, write
 
 
 def write_long(labels, header="step,set,acc,loss", by_task=False):
@@ -45,6 +33,8 @@ def headline(result):
         ("valAcc1", "valAcc2", ["f1_task_1", "f1_task_2"]),
         ("acc_1/dataloader_idx_0", "acc_2/dataloader_idx_1", ["error_1", "error_2"]),
         ("cifar10_task1_top1_acc", "cifar10_task2_top1_acc", ["task"]),
+        ("accTask1", "accTask2", ["avgAcc", "lossTask1", "lossTask2", "trainAccTask1", "acc_gap_task1"]),
+        ("val_acc_epoch/dataloader_idx_0", "val_acc_epoch/dataloader_idx_1", ["avg_acc", "train_acc_epoch"]),
     ],
 )
 def test_the_tasks_columns_are_found(first, second, others, capsys):
@@ -60,12 +50,27 @@ def test_a_first_task_without_a_number(capsys):
     assert analyze(capsys, path, "--switches", 2, 5)["task_names"] == ["acc_1", "acc_2"]
 
 
+@pytest.mark.parametrize("names", [["base_acc", "task1_acc"], ["acc", "acc_task1"], ["mnist", "task_1"]])
+def test_a_column_that_may_be_the_first_of_too_few_is_not_dropped(names, capsys):
+    path = write(dict(zip(names, (A, B), strict=True)))
+    assert f"{names[0]!r} to {names[1]!r}; or {names[1]!r}" in error_of(capsys, "analyze", path, "--switches", 2)
+    assert headline(analyze(capsys, path, "--switches", 2, "--columns", *names)) == (9, 90)
+    path = write({names[1]: A, "avg_acc": MEAN, "loss": LOSS_A})
+    assert headline(analyze(capsys, path, "--switches", 2)) == (9, 89.5)
+
+
 @pytest.mark.parametrize(
     ("columns", "args", "named"),
     [
         ({"task_1": A, "task_2": B, "acc_1": A, "acc_2": B}, [], "'task_1' to 'task_2'; or 'acc_1' to 'acc_2'"),
         ({"val_acc_1": A, "test_acc_1": A}, [], "'val_acc_1'; or 'test_acc_1'"),
         ({"mnist": A, "fashion": B, "avg_acc": MEAN}, [], "'mnist'; or 'fashion'"),
+        ({"mnist": A, "fashion": B, "acc": MEAN}, [], "'acc'; or 'mnist'; or 'fashion'"),
+        ({"acc_rep0": A, "acc_rep1": B}, [], "'acc_rep0'; or 'acc_rep1'"),
+        ({"acc/Task001/Exp000": A, "acc/Task000/Exp001": B}, [], "one by one"),
+        ({"testErrorTask1": A, "testErrorTask2": B}, [], "is no accuracy"),
+        ({"errtask1": A, "errtask2": B}, [], "is no accuracy"),
+        ({"inaccuracy": A}, [], "is no accuracy"),
         ({"current_acc": A, "avg_acc": MEAN}, [], "'current_acc'; or 'avg_acc'"),
         ({"acc_first": A, "acc_second": B}, [], "'acc_first'; or 'acc_second'"),
         ({"split_1": A, "split_2": B, "acc": MEAN}, [], "'split_1' to 'split_2'; or 'acc'"),
@@ -157,6 +162,7 @@ def test_an_order_of_files_that_no_shell_gives_is_kept(capsys):
     [
         (["a.csv", "b.csv"], {"task_1": A, "task_2": B}, "two runs"),
         (["seed_0.csv", "seed_1.csv"], {"acc": A}, "two runs"),
+        (["tag-acc_avg.csv", "tag-acc_task_1.csv"], {"Value": A}, "an average"),
         (["tag-loss_1.csv", "tag-loss_2.csv"], {"Value": A}, "--lower-is-better"),
     ],
 )
@@ -186,12 +192,26 @@ def test_a_row_for_each_task(labels, columns, by_task, capsys):
     [
         (["mnist", "fashion"], ["--task-column=set"], "'fashion', 'mnist'"),
         ([0, 2], ["--task-column=set"], "--columns"),
+        ([-1, 0], ["--task-column=set"], "--columns"),
+        (["", 1], ["--task-column=set"], "whose task is empty"),
         ([0, 1], ["--task-column=task"], "'set'"),
         ([0, 1], ["--task-column=set", "--columns", "acc", "loss"], "takes one of"),
     ],
 )
 def test_rows_whose_tasks_are_unclear(labels, args, named, capsys):
     assert named in error_of(capsys, "analyze", write_long(labels), "--switches", 2, *args)
+
+
+def test_rows_that_share_a_step_and_an_epoch_are_not_lightnings(capsys):
+    args = [write_long([1, 2], header="step,set,acc,epoch"), "--switches", 2, "--task-column", "set"]
+    assert "--step-offset" in error_of(capsys, "analyze", *args)
+    assert headline(analyze(capsys, *args, "--step-offset", 0)) == (9, 90)
+
+
+def test_our_column_names_on_steps_that_restart(capsys):
+    path = write({"train_task": [1] * 3 + [2] * 6, "task_1": A, "task_2": B}, steps=[1, 2, 3, *range(1, 7)])
+    result = analyze(capsys, path, "--switches", 3)
+    assert (result["task_ends"], headline(result)) == ([3, 9], (9, 90))
 
 
 def test_a_switch_at_0_is_a_pretrained_task(capsys):
@@ -222,3 +242,13 @@ def test_a_wandb_export_of_our_tags(capsys):
     path = write_wandb({"accuracy/task_1": A, "accuracy/task_2": B})
     assert "--step-offset" in error_of(capsys, "analyze", path, "--switches", 2)
     assert headline(analyze(capsys, path, "--switches", 2, "--step-offset", 0)) == (9, 90)
+
+
+def test_a_sampled_wandb_history_keeps_its_order_of_tasks(capsys):
+    keys = {"accuracy/task_1": B, "accuracy/task_2": A, "stabgap/train_task": [2] * 2 + [1] * 7}
+    path = write({"_step": range(0, 27, 3)} | keys, step="trainer/global_step", steps=range(0, 18, 2))
+    assert "between steps 2 and 4" in error_of(capsys, "analyze", path)
+    result = analyze(capsys, path, "--switches", 4)
+    assert (result["task_order"], headline(result)) == ([2, 1], (9, 90))
+    path = write({"_step": range(9)} | keys, step="trainer/global_step", steps=range(0, 18, 2))
+    assert analyze(capsys, path)["task_ends"] == [2, 16]

@@ -1,7 +1,9 @@
 """`analyze` on what the Trainer writes, held against the callback in the same training."""
 
+import json
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 from stabgap_pl.integrations.huggingface import GapCallback
@@ -33,7 +35,7 @@ def train(names=("old", "new"), shifts=(0, 1), metric="accuracy", pretrained_tas
 
 def logs(kind):
     folders = sorted(Path().glob("task_*"))
-    return folders if kind == "state" else [events for folder in folders for events in folder.glob("runs/*")]
+    return [folder / "trainer_state.json" for folder in folders] if kind == "state" else folders
 
 
 def assert_same_gaps(result, summary):
@@ -70,3 +72,10 @@ def test_one_evaluation_for_each_trainer(kind, capsys):
     summary = train(names=("task1", "task2"), eval_steps=4)
     result = analyze(capsys, *logs(kind), "--switches", 4)
     assert (result["task_ends"], result["final_accuracy"][1]) == ([4, 8], pytest.approx(summary["final_accuracy"][1]))
+
+
+def test_a_log_history_saved_as_a_table(capsys):
+    summary = train(names=("task1", "task2"), logging_steps=1)
+    for task, state in enumerate(logs("state"), 1):
+        pd.DataFrame(json.loads(state.read_text())["log_history"]).to_csv(f"{task}.csv")
+    assert_same_gaps(analyze(capsys, "1.csv", "2.csv", "--switches", 4), summary)

@@ -12,8 +12,11 @@ from stabgap_pl.errors import InputError
 from stabgap_pl.storage.files import OWN_TAG_PREFIX
 from stabgap_pl.storage.importers.names import (
     OWN_TAG,
+    SUMMARY_WORDS,
     TASK_WORDS,
+    is_alike,
     is_lower_better,
+    is_summary,
     listed,
     metric_of,
     numbering,
@@ -26,10 +29,10 @@ from stabgap_pl.storage.importers.source import Origin, Source, concatenate
 
 _NOT_A_SCORE = frozenset(
     {"step", "epoch", "lr", "learning", "time", "runtime", "timestamp", "train", "training", "hp"}
-    | {"unnamed", "stabgap", "grad", "std", "stderr", "sem", "forgetting"}
+    | {"unnamed", "stabgap", "grad", "std", "stderr", "sem", "forgetting", "bwt", "fwt", "gap", "delta", "diff"}
 )
-_SUMMARY = frozenset({"avg", "average", "mean", "overall", "all", "total", "best", "max", "min", "worst", "seen"})
-_PLAIN = TASK_WORDS | {"#", "test", "val", "valid", "validation", "eval", "score"}
+_HELD_OUT = frozenset({"test", "val", "valid", "validation", "eval"})
+_PLAIN = TASK_WORDS | SUMMARY_WORDS | _HELD_OUT | {"#", "score"}
 _AVALANCHE_SCORE = re.compile(r"(Top1_Acc|Loss)_Exp/eval_phase/.*/Exp\d+")
 _WANDB_RANGE = re.compile(r"__m(in|ax)$", re.IGNORECASE)
 
@@ -44,8 +47,10 @@ class _Reading:
 
     @property
     def first_number(self) -> int | None:
-        """None unless the names count up by one."""
-        places = zip(*self.numbers, strict=True)
+        """None unless the names count up by one, and none of their other numbers suggests another order."""
+        places = list(zip(*self.numbers, strict=True))
+        if any(list(one) != sorted(one) for one in places):
+            return None
         return min((one[0] for one in places if one == tuple(range(one[0], one[0] + len(one)))), default=None)
 
     def __str__(self) -> str:
@@ -65,14 +70,17 @@ def choose_columns(source: Source, options: Options) -> tuple[Source, list[str]]
     else:
         best = _best(source, readings, options)
         names = _with_unnumbered(source, best, readings, options)
+        _check_none_left_out(source, replace(best, names=names), readings, options)
         _check_not_averaged(source, names)
     return _with_beginning(source, names, readings), names
 
 
 def numbered_in_order(names: list[str]) -> list[str] | None:
     """The names that count from 0 or 1, if the others are only averages."""
-    readings = [one for one in _by_pattern(names, own=set()) if _SUMMARY.isdisjoint(one.pattern)]
-    return readings[0].names if len(readings) == 1 and readings[0].first_number in (0, 1) else None
+    readings = [one for one in _by_pattern(names, own=set()) if not is_summary(one.names[0])]
+    if len(readings) != 1 or any(name.startswith("-") for name in names):  # -1 may be a first task, or all
+        return None
+    return readings[0].names if readings[0].first_number in (0, 1) else None
 
 
 def check_task_order(source: Source, names: list[str]) -> None:
@@ -84,7 +92,7 @@ def check_task_order(source: Source, names: list[str]) -> None:
 
 
 def _named(source: Source, name: str) -> str:
-    in_any_run = [other for other in source.names if words(split_run(other)[1]) == words(name)]
+    in_any_run = [other for other in source.names if is_alike(split_run(other)[1], name)]
     found = source.find(name) or (in_any_run[0] if len(in_any_run) == 1 else None)
     return found or _refuse(source, f"has no single column {name!r}", f"it has {listed(source.names)}")
 
@@ -103,7 +111,10 @@ def _may_be_score(name: str) -> bool:
     run, key = map(words, split_run(name))
     is_label = set(key) <= TASK_WORDS | {"id", "seed", "run", "current"}
     is_other = is_label or key[-2:] == ("per", "second") or _WANDB_RANGE.search(name)
-    return _NOT_A_SCORE.isdisjoint(key + run * (len(run) == 1)) and not is_other
+    found = {*key, *run} if len(run) == 1 else set(key)
+    if found & _HELD_OUT and metric_of(name):
+        found.discard("epoch")  # Lightning's val_acc_epoch is the score of a whole validation
+    return _NOT_A_SCORE.isdisjoint(found) and not is_other
 
 
 def _place(name: str, is_own: bool) -> tuple[tuple[str, ...], tuple[int, ...]]:
@@ -133,11 +144,11 @@ def _rank(reading: _Reading, lower_is_better: bool) -> int:
     name = reading.names[0]
     pattern = set(numbering(split_run(name)[1])[0])
     is_wanted = is_lower_better(name) if lower_is_better else metric_of(name) == "accuracy"
-    is_numbered, is_summary = "#" in pattern, not _SUMMARY.isdisjoint(pattern)
-    if is_numbered and (is_wanted or pattern - _SUMMARY <= _PLAIN):
-        return 1 if is_summary else 0
+    is_numbered = "#" in pattern
+    if is_numbered and (is_wanted or pattern <= _PLAIN):
+        return 1 if is_summary(name) else 0
     may_count_tasks = len(reading.names) > 1 and reading.first_number in (0, 1) and metric_of(name) is None
-    if (is_wanted and not is_summary) or (is_numbered and pattern & TASK_WORDS) or may_count_tasks:
+    if (is_wanted and not is_summary(name)) or (is_numbered and pattern & TASK_WORDS) or may_count_tasks:
         return 2
     return 3 if is_wanted or is_numbered or metric_of(name) is None else 4
 
@@ -151,6 +162,9 @@ def _best(source: Source, readings: list[_Reading], options: Options) -> _Readin
     if len(best) == 1 and not best[0].numbers[0] and (metric := metric_of(best[0].names[0])):
         # Beside an average, a column without a number may well follow whichever task is being trained.
         best = [one for one in readings if metric_of(one.names[0]) == metric]
+        unnamed = [one for one in readings if metric_of(one.names[0]) is None]
+        if len(unnamed) > 1 and _is_mean(source, best[0].names[0], [one.names[0] for one in unnamed]):
+            best += unnamed
     if len(best) > 1:
         _refuse_readings(source, best, options)
     return best[0]
@@ -179,6 +193,19 @@ def _with_unnumbered(source: Source, reading: _Reading, readings: list[_Reading]
     if len(options.switches or ()) < len(names):
         _refuse_readings(source, [replace(reading, names=[bare, *names]), reading], options)
     return [bare, *names]
+
+
+def _check_none_left_out(source: Source, chosen: _Reading, readings: list[_Reading], options: Options) -> None:
+    """With more tasks than columns, a column without a number, such as `base_acc`, may be the first task's."""
+    names = chosen.names
+    if "#" not in chosen.pattern or len(options.switches or ()) < len(names):
+        return
+    for name in (one.names[0] for one in readings if "#" not in one.pattern):
+        is_like_them = metric_of(name) in (metric_of(names[0]), metric_of(names[0]) or "accuracy")
+        if not is_like_them or name in names or is_summary(name):
+            continue
+        if not (_ends_before(source, name, names[0]) or _is_mean(source, name, names)):
+            _refuse_readings(source, [replace(chosen, names=[name, *names]), chosen], options)
 
 
 def _with_beginning(source: Source, names: list[str], readings: list[_Reading]) -> Source:

@@ -14,16 +14,16 @@ from stabgap_pl.errors import InputError
 from stabgap_pl.metrics.curves import Steps, Values
 from stabgap_pl.storage.files import DIVERGED_TAG
 from stabgap_pl.storage.importers.cells import Cells, decimal_mark
-from stabgap_pl.storage.importers.names import listed, split_run, words
+from stabgap_pl.storage.importers.names import is_alike, listed, split_run, words
 from stabgap_pl.storage.importers.options import Options
 from stabgap_pl.storage.importers.source import Origin, Series, Source, check_size
+from stabgap_pl.storage.importers.table_origin import AVALANCHE_STEP, AVALANCHE_TASK, table_origin
 
 # In order of preference: W&B's own `Step` counts calls to log, not updates.
 _STEP_COLUMNS = (
     *("trainer global step", "train global step", "global step"),
     *("step", "steps", "iteration", "iterations", "iter", "update"),
 )
-_AVALANCHE_TASK, _AVALANCHE_STEP = "eval exp", "training exp"
 _SEPARATORS = ("\t", ";", ",", "|", r"\s+")
 _HEAD_CHARACTERS = 1_000_000
 _MOST_TITLE_LINES = 50
@@ -44,8 +44,9 @@ def read_delimited(path: Path, step_column: str | None, options: Options = _NO_O
     if table.empty:
         raise InputError(f"{path} has a header but no rows.")
     steps = cells.steps(table[step_name])
-    origin = _origin(path, table, step_name, steps)
-    task_name = _task_column(path, table, options.task_column or _AVALANCHE_TASK * (origin is Origin.AVALANCHE_TABLE))
+    origin = table_origin(path, table, step_name, steps, options)
+    usual_task_column = AVALANCHE_TASK if origin is Origin.AVALANCHE_TABLE else None
+    task_name = _task_column(path, table, options.task_column or usual_task_column)
     first_step = 0
     if origin is Origin.AVALANCHE_TABLE:
         steps, first_step = _experiences(path, steps, table[task_name].notna().to_numpy()), -1
@@ -108,15 +109,15 @@ def _parse(path: Path, step_column: str | None, options: Options) -> tuple[pd.Da
 
 def _find_header(lines: list[str], step_column: str | None, path: Path) -> tuple[int, str, int]:
     """The header's line, its separator, and the position of the step column."""
-    wanted = [words(name) for name in ([step_column] if step_column else _STEP_COLUMNS)]
+    wanted = [step_column] if step_column else _STEP_COLUMNS
     for separators in (_SEPARATORS[:-1], _SEPARATORS[-1:]):  # spaces last: a title may have the word "step"
         for row, line in enumerate(lines[:_MOST_TITLE_LINES]):
             for separator in separators:
-                cells = [words(cell) for cell in _split(line, separator)]
-                found = [cells.index(name) for name in wanted if name in cells]
-                if not step_column and words(_AVALANCHE_TASK) in cells:
-                    found += [index for index, cell in enumerate(cells) if cell == words(_AVALANCHE_STEP)]
-                if found and sum(map(bool, cells)) > 1:
+                cells = _split(line, separator)
+                is_avalanche = not step_column and any(is_alike(cell, AVALANCHE_TASK) for cell in cells)
+                names = [*wanted, AVALANCHE_STEP] if is_avalanche else wanted
+                found = [index for name in names for index, cell in enumerate(cells) if is_alike(cell, name)]
+                if found and sum(bool(words(cell)) for cell in cells) > 1:
                     return row, separator, found[0]
     missing = f"column {step_column!r}" if step_column else "header with a `step` column"
     raise InputError(f"{path} has no {missing}. Name the column that counts updates with --step-column.")
@@ -128,9 +129,10 @@ def _split(line: str, separator: str) -> list[str]:
     return re.sub(r'"[^"]*"', lambda quoted: quoted[0].replace(separator, " "), line).split(separator)
 
 
-def _task_column(path: Path, table: pd.DataFrame, wanted: str) -> str | None:
-    found = next((name for name in table.columns if words(name) == words(wanted)), None) if wanted else None
-    if wanted and found is None:
+def _task_column(path: Path, table: pd.DataFrame, wanted: str | None) -> str | None:
+    if wanted is None:
+        return None
+    if (found := next((name for name in table.columns if is_alike(name, wanted)), None)) is None:
         raise InputError(f"{path} has no column {wanted!r} for --task-column; it has {listed(table.columns)}.")
     return found
 
@@ -158,26 +160,6 @@ def _whole_steps(steps: Values, first: int, name: str, path: Path) -> Steps:
             "--step-column chooses another column."
         )
     return steps.astype(np.int64)
-
-
-def _origin(path: Path, table: pd.DataFrame, step_name: str, steps: Values) -> Origin:
-    names = [" ".join(words(str(name))) for name in table]
-    step = " ".join(words(step_name))
-    if {"train task", "task 1"} <= set(names):
-        return Origin.STABGAP
-    if step == _AVALANCHE_STEP and _AVALANCHE_TASK in names:
-        return Origin.AVALANCHE_TABLE
-    if step == "trainer global step":
-        return Origin.LIGHTNING
-    if step != "step" or "wall time" in names:
-        return Origin.OTHER
-    in_logger_folder = path.absolute().parent.name.startswith("version_") or (path.parent / "hparams.yaml").exists()
-    if path.name == "metrics.csv" and in_logger_folder:
-        return Origin.LIGHTNING
-    if "epoch" in names:  # CSVLogger starts a row for every call to log, so its steps repeat
-        is_sparse = pd.Series(steps).dropna().duplicated().any()
-        return Origin.LIGHTNING if is_sparse else Origin.PERHAPS_LIGHTNING
-    return Origin.OTHER
 
 
 def _diverged_column(table: pd.DataFrame, names: list[str], steps: Values, origin: Origin) -> str | None:

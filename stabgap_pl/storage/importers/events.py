@@ -16,9 +16,8 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from stabgap_pl.errors import InputError
 from stabgap_pl.storage.files import DIVERGED_TAG
 from stabgap_pl.storage.importers.names import counting_order, words
-from stabgap_pl.storage.importers.source import Origin, Series, Source, check_size
+from stabgap_pl.storage.importers.source import EVENT_FILES, Origin, Series, Source, check_size
 
-EVENT_FILES = "*tfevents*"
 _HEADER = struct.Struct("<QI")  # a record's length and its checksum; the data and another checksum follow
 _CHECKSUM_BYTES = 4
 
@@ -36,9 +35,8 @@ def read_events(path: Path) -> Source:
         prefix = f"{file.parent.name}/" if is_folder and file.parent != path else ""
         own = written[file.parent]
         for event, row in zip(_events(file), rows, strict=False):
-            if (
-                event.HasField("session_log") and event.session_log.status == SessionLog.START
-            ):  # a resumed run takes back the steps from here on
+            # A resumed run takes back the steps from here on.
+            if event.HasField("session_log") and event.session_log.status == SessionLog.START:
                 for name in own:
                     known = np.frombuffer(points[name]).reshape(-1, 3)
                     points[name] = array("d", known[known[:, 1] < event.step].tobytes())

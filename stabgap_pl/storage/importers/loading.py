@@ -11,16 +11,17 @@ from stabgap_pl.errors import InputError
 from stabgap_pl.limits import MAX_CURVE_CELLS, MAX_TASKS, check_count
 from stabgap_pl.metrics.curves import Curves, Steps, Values
 from stabgap_pl.storage.files import CURVES_FILE, OWN_TAG_PREFIX, RAW, column_name
+from stabgap_pl.storage.identity import with_setting
 from stabgap_pl.storage.importers.columns import check_task_order
 from stabgap_pl.storage.importers.measures import check_is_accuracy, find_measure, restated
-from stabgap_pl.storage.importers.names import split_run, words
+from stabgap_pl.storage.importers.names import is_alike, split_run
 from stabgap_pl.storage.importers.options import Options
 from stabgap_pl.storage.importers.paths import Column, open_columns
 from stabgap_pl.storage.importers.series import on_steps, read_filled, read_own
 from stabgap_pl.storage.importers.source import Origin
-from stabgap_pl.storage.importers.stretches import agree, find_stretches
+from stabgap_pl.storage.importers.stretches import find_stretches
 from stabgap_pl.storage.importers.timeline import Timeline, origin_of, read_timeline
-from stabgap_pl.storage.runs import read_curves, read_metrics
+from stabgap_pl.storage.runs import read_curves, read_metrics, with_results
 from stabgap_pl.storage.schemas import Status
 
 
@@ -46,8 +47,10 @@ def load(paths: list[Path], options: Options) -> Loaded:
     _check_switches(options.switches or [])
     folder = paths[0].parent if paths[0].name == CURVES_FILE else paths[0]
     stored = (read_metrics(folder) if len(paths) == 1 else None) or {}
-    if stored and _agrees(options, stored):
-        return _load_run(folder, stored, options)
+    if stored:
+        stored = with_setting(folder, with_results(folder, stored))
+        if _agrees(options, stored):
+            return _load_run(folder, stored, options)
     notes: list[str] = []
     columns = open_columns(paths, options, notes)
     check_count("The number of task columns", len(columns), most=MAX_TASKS)
@@ -85,8 +88,10 @@ def _check_switches(switches: list[int]) -> None:
 
 def _agrees(options: Options, stored: dict[str, Any]) -> bool:
     """Whether the options say nothing about steps that the run does not say itself."""
-    same_switches = agree(options.switches, stored["task_ends"][: len(stored["task_order"]) - 1])
-    same_rows = words(options.step_column or "step") == ("step",) and not options.task_column
+    recorded = stored["task_ends"][: len(stored["task_order"]) - 1]
+    without_empty_tasks = list(dict.fromkeys(filter(None, recorded)))
+    same_switches = options.switches in (None, recorded, without_empty_tasks)
+    same_rows = is_alike(options.step_column or "step", "step") and not options.task_column
     return same_switches and same_rows and not options.step_offset
 
 
@@ -95,7 +100,7 @@ def _load_run(folder: Path, stored: dict[str, Any], options: Options) -> Loaded:
     tasks = range(1, len(stored["task_names"]) + 1)
     channels = {name: [column_name(name, t) for t in tasks] for name in ("", RAW, *stored.get("other_metrics", ()))}
     wanted = options.columns or channels[""]
-    fitting = (name for name, own in channels.items() if [*map(words, own[: len(wanted)])] == [*map(words, wanted)])
+    fitting = (name for name, own in channels.items() if _begins_with(own, wanted))
     if (channel := next(fitting, None)) is None:
         firsts = ", ".join(own[0] for own in channels.values())
         raise InputError(f"--columns must list one metric's tasks from the first on, beginning with one of {firsts}.")
@@ -108,6 +113,10 @@ def _load_run(folder: Path, stored: dict[str, Any], options: Options) -> Loaded:
     names = curves.task_names[kept]
     curves = replace(curves, scores=scores, start_scores=starts, raw_scores=None, task_names=names, measure=measure)
     return Loaded(curves, stored["status"], channels[channel][kept], 0, stored)
+
+
+def _begins_with(names: list[str], wanted: list[str]) -> bool:
+    return len(wanted) <= len(names) and all(map(is_alike, names, wanted))
 
 
 def _with_a_switch_for_each_experience(columns: list[Column], options: Options) -> Options:

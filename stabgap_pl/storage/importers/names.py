@@ -7,23 +7,39 @@ from functools import lru_cache
 OWN_TAG = re.compile(r"([\w-]+?)(?<!_final)/task_(\d+)(_\w+)?", re.IGNORECASE)
 TASK_WORDS = frozenset({"task", "t", "exp", "experience", "dataloader", "idx", "domain", "context"})
 
-# By the ending of a word, since `valAcc` is one word.
+_BETWEEN_JOINED_WORDS = re.compile(r"(?<=[a-z])(?=[A-Z]|task)|(?<=[A-Z])(?=[A-Z][a-z]{2})")
+
+# By the ending of a word, since `valacc` is one word.
 _METRICS = {
-    "accuracy": re.compile(r"\w*acc(s|uracy|uracies)?"),
-    "perplexity": re.compile(r"\w*(ppl|perplexity|perplexities)|perp"),
-    "error": re.compile(r"\w*err(s|ors?|rate|orrate)?|[wc]er|r?mse|mae|misclassifi\w+"),
+    "accuracy": re.compile(r"(?!inacc)\w*acc(s|uracy|uracies)?"),
+    "perplexity": re.compile(r"\w*(pplx?|perplexity|perplexities)|perp"),
+    "error": re.compile(r"\w*err(s|ors?|rate|orrate)?|[wc]er|r?mse|mae|misclassifi\w+|inacc\w*"),
     "loss": re.compile(r"\w*(loss|losses|entropy)|nll|b?ce|xent|bp[bc]"),
 }
-_COUNTS_NO_TASKS = frozenset({"top", "topk", "f", "k", "seed", "run", "version", "fold", "trial", "class", "layer"})
+_COUNTS_NO_TASKS = frozenset(
+    {"top", "topk", "f", "k", "class", "layer"}
+    | {"seed", "run", "version", "fold", "trial", "rep", "repeat", "replicate", "model", "rank"}
+)
+SUMMARY_WORDS = frozenset({"avg", "average", "mean", "overall", "all", "total", "best", "max", "min", "worst", "seen"})
 
 
 @lru_cache(maxsize=4096)
 def words(name: str) -> tuple[str, ...]:
     """
-    >>> words("Val/Acc_Task2 (%)")
+    >>> words("Val/AccTask2 (%)")
     ('val', 'acc', 'task', '2')
     """
-    return tuple(re.findall(r"[^\W\d_]+|\d+", name.lower()))
+    return tuple(re.findall(r"[^\W\d_]+|\d+", _BETWEEN_JOINED_WORDS.sub(" ", name).lower()))
+
+
+def is_alike(first: str, second: str) -> bool:
+    """Whether two names differ only in case and punctuation."""
+    return words(first) == words(second) or words(first.lower()) == words(second.lower())
+
+
+def is_summary(name: str) -> bool:
+    """Whether the name is that of an average or the like, and so of no single task."""
+    return not SUMMARY_WORDS.isdisjoint(words(split_run(name)[1]))
 
 
 def split_run(name: str) -> tuple[str, str]:

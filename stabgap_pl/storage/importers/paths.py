@@ -8,15 +8,15 @@ from stabgap_pl.errors import InputError
 from stabgap_pl.storage.files import CURVES_FILE
 from stabgap_pl.storage.importers.columns import choose_columns
 from stabgap_pl.storage.importers.delimited import read_delimited
-from stabgap_pl.storage.importers.names import counting_order, listed, numbering, words
+from stabgap_pl.storage.importers.names import counting_order, is_summary, listed, numbering, words
 from stabgap_pl.storage.importers.options import Options
 from stabgap_pl.storage.importers.restarts import read_epochs
-from stabgap_pl.storage.importers.source import Origin, Source, chain
+from stabgap_pl.storage.importers.source import EVENT_FILES, Origin, Source, chain
 from stabgap_pl.storage.importers.task_rows import split_by_task
 from stabgap_pl.storage.importers.trainer_state import STATE_FILE, read_trainer_state
 
-_TABLES = (CURVES_FILE, "metrics.csv", "eval_results.csv")
-_EVENTS = "*tfevents*"
+_WHOLE_TABLES = (CURVES_FILE, "metrics.csv")
+_PARTIAL_LOGS = ("eval_results.csv", STATE_FILE)
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,7 @@ def open_columns(paths: list[Path], options: Options, notes: list[str]) -> list[
     if len(chosen) == 1:
         return [Column(chosen[0][0], name, name) for name in chosen[0][1]]
     _check_one_run(ordered, chosen, options)
+    _check_no_summary(ordered, options)
     stems = [path.stem for path in ordered]
     labels = stems if len(set(stems)) == len(stems) else map(str, ordered)
     return [
@@ -74,16 +75,25 @@ def _open(path: Path, options: Options) -> Source:
 
 
 def _log_in(folder: Path) -> Path:
-    has_events = any(folder.glob(_EVENTS))
-    # Avalanche's table has only the ends of tasks, and a Trainer's state only the last Trainer.
-    trainers = sorted({file.parent for file in folder.glob(f"runs/*/{_EVENTS}")})
-    names = _TABLES[:2] if has_events else (*_TABLES, *[STATE_FILE] * (len(trainers) < 2))
-    if found := next((folder / name for name in names if (folder / name).is_file()), folder if has_events else None):
+    """Events come before Avalanche's table, which has only task ends, and a Trainer's state, which has one train()."""
+    if found := _first_file(folder, _WHOLE_TABLES):
         return found
-    inner = {file.parent for name in (*_TABLES, STATE_FILE, _EVENTS) for file in folder.glob(f"*/{name}")}
+    if any(folder.glob(EVENT_FILES)):
+        return folder
+    trainers = sorted({file.parent for file in folder.glob(f"runs/*/{EVENT_FILES}")})
+    if len(trainers) == 1:
+        return trainers[0]
+    if not trainers and (found := _first_file(folder, _PARTIAL_LOGS)):
+        return found
+    names = (*_WHOLE_TABLES, *_PARTIAL_LOGS)
+    inner = {file.parent for name in (*names, EVENT_FILES) for file in folder.glob(f"*/{name}")}
     if logs := trainers or sorted(inner, key=counting_order):
         raise InputError(f"{folder} is not one log. Name the log, or one for each task: {listed(map(str, logs))}.")
-    raise InputError(f"{folder} has no {', '.join(_TABLES)}, {STATE_FILE} or TensorBoard event file.")
+    raise InputError(f"{folder} has no {', '.join(names)} or TensorBoard event file.")
+
+
+def _first_file(folder: Path, names: tuple[str, ...]) -> Path | None:
+    return next((folder / name for name in names if (folder / name).is_file()), None)
 
 
 def _ends_with_first_task(source: Source, options: Options) -> bool:
@@ -108,4 +118,13 @@ def _check_one_run(paths: list[Path], chosen: list[tuple[Source, list[str]]], op
         raise InputError(
             f"{paths[0]} and {paths[1]} look like two runs; analyze them one by one. If each is one task's training, "
             "give --switches the updates before each. If each holds one task's curve, name it with --columns."
+        )
+
+
+def _check_no_summary(paths: list[Path], options: Options) -> None:
+    """A shell's `*.csv` takes in the export of an average too."""
+    summaries = [path for path in paths if is_summary(path.stem)]
+    if 0 < len(summaries) < len(paths) and not options.columns:
+        raise InputError(
+            f"{summaries[0]} looks like an average over tasks. Leave it out; if it is a task, pass --columns."
         )

@@ -32,7 +32,8 @@ def join_restarts(
     if len(parts) < 2 or is_repetition:
         return None
     if not _fit(parts, starts, offset):
-        if source.origin is Origin.OTHER and not has_conflicts:
+        is_plain = source.origin is Origin.OTHER or (source.origin is Origin.PERHAPS_LIGHTNING and offset == 0)
+        if is_plain and not has_conflicts:
             return None  # a table's rows may come in any order
         ends = ", ".join(str(part.steps.max()) for part in parts[:10])
         raise InputError(

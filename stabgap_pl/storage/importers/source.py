@@ -11,7 +11,9 @@ from numpy.typing import NDArray
 
 from stabgap_pl.limits import MAX_CURVE_FILE_BYTES, check_count
 from stabgap_pl.metrics.curves import Steps, Values
-from stabgap_pl.storage.importers.names import split_run, words
+from stabgap_pl.storage.importers.names import is_alike, split_run
+
+EVENT_FILES = "*tfevents*"
 
 
 class Origin(Enum):
@@ -73,14 +75,20 @@ class Source:
     def is_wandb_chart(self) -> bool:
         return any(name.upper().endswith("__MIN") for name in self.names)
 
+    @property
+    def may_be_sampled(self) -> bool:
+        """W&B's charts keep a sample of the rows. So does its `history()`, whose `_step` then has holes."""
+        if self.is_wandb_chart or "_step" not in self.names:
+            return self.is_wandb_chart
+        return bool((np.diff(np.unique(self.read("_step").values)) > 1).any())
+
     def find(self, *candidates: str, beside: str = "") -> str | None:
         """The first of `candidates` that is here, whatever its case and punctuation, and in the run of `beside`."""
         for candidate in candidates:
             candidate = split_run(beside)[0] + candidate
             if candidate in self.names:
                 return candidate
-            wanted = words(candidate)
-            alike = [name for name in self.names if words(name) == wanted]
+            alike = [name for name in self.names if is_alike(name, candidate)]
             if len(alike) == 1:
                 return alike[0]
         return None

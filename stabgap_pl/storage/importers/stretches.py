@@ -15,11 +15,6 @@ from stabgap_pl.storage.importers.timeline import Timeline
 from stabgap_pl.storage.schemas import Status
 
 
-def agree(given: list[int] | None, recorded: list[int]) -> bool:
-    """Whether --switches says no more than a run's own record, whose pretrained tasks it may leave out."""
-    return given in (None, recorded, list(dict.fromkeys(filter(None, recorded))))
-
-
 def find_stretches(
     first: Column, timeline: Timeline, origin: Origin, stored: dict[str, Any], options: Options, notes: list[str]
 ) -> tuple[tuple[int, ...], tuple[int, ...], Status]:
@@ -29,8 +24,11 @@ def find_stretches(
     switches = options.switches or []
     order = tuple(range(1, len(switches) + 2))
     if origin is Origin.STABGAP and (options.switches is None or not options.columns):
-        recorded = _recorded_switches(first, offset, options)
-        switches, order = recorded if agree(options.switches, recorded[0]) else (switches, order)
+        recorded, recorded_order = _recorded_switches(first, offset, options)
+        # Given switches may only place the recorded ones exactly. Then the log still says which tasks they are.
+        placed = switches if 0 in switches else [0] * recorded.count(0) + switches
+        if options.switches is None or (len(placed), placed.count(0)) == (len(recorded), recorded.count(0)):
+            switches, order = placed if switches else recorded, recorded_order
     check_count("The number of tasks", max(order), most=MAX_TASKS)
     last_steps = [int(one.steps[-1]) for task, one in enumerate(series, 1) if task in order]
     if not last_steps:
@@ -62,7 +60,7 @@ def _recorded_switches(column: Column, offset: int, options: Options) -> tuple[l
     _, steps, tasks, _ = read_own(source, name, offset)
     changes = np.flatnonzero(tasks[1:] != tasks[:-1])
     skips = changes[steps[changes + 1] - steps[changes] > 1]
-    if source.is_wandb_chart and len(skips) and options.switches is None:  # its sample may lack a task's last row
+    if len(skips) and options.switches is None and source.may_be_sampled:  # a task's last row may be missing
         raise InputError(
             f"{source.path} changes task somewhere between steps {steps[skips[0]]} and {steps[skips[0] + 1]}. "
             "Give the number of updates before each switch with --switches."

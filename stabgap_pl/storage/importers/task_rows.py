@@ -36,6 +36,11 @@ def split_by_task(source: Source, options: Options) -> tuple[Source, list[str]]:
     check_count("The number of tasks", len(tasks), most=MAX_TASKS)
     names = [f"{columns[0]}/{task}" for task in tasks]
     scored = codes[scores.rows]
+    if (scored < 0).any() and len(options.switches or ()) >= len(tasks) and set(given).isdisjoint(labels):
+        raise InputError(
+            f"{source.path} has more tasks than names for them, and scores whose task is empty. Fill those cells, "
+            f"or list the tasks with --columns to leave those rows out; it has {listed(labels)}."
+        )
 
     def read(name: str) -> Series:
         return scores.take(scored == labels.index(tasks[names.index(name)])) if name in names else source.read(name)

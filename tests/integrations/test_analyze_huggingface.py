@@ -5,12 +5,18 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import torch
+from transformers import BertConfig, BertForSequenceClassification, Trainer, TrainingArguments
 
 from stabgap_pl.integrations.huggingface import GapCallback
-from tests.integrations.test_huggingface import classifier, labelled, trainer
 from tests.runs import analyze, error_of
 
 MEASURES = ("task", "switch_step", "reference", "minimum", "time_to_min")
+ARGUMENTS = {
+    **{"eval_strategy": "steps", "eval_steps": 1, "report_to": "tensorboard", "save_strategy": "no"},
+    **{"per_device_train_batch_size": 24, "per_device_eval_batch_size": 24, "num_train_epochs": 4},
+    **{"learning_rate": 0.02, "lr_scheduler_type": "constant", "disable_tqdm": True, "use_cpu": True},
+}
 
 
 def accuracy(predicted):
@@ -19,16 +25,18 @@ def accuracy(predicted):
 
 def train(names=("old", "new"), shifts=(0, 1), metric="accuracy", pretrained_tasks=0, **options):
     """A Trainer for each task, each with its own folder."""
-    sets = {name: labelled(shift) for shift, name in enumerate(names)}
-    model, gaps = classifier(), GapCallback(sets, metric=metric, pretrained_tasks=pretrained_tasks, dirpath="run")
-    given = {"eval_strategy": "steps", "eval_steps": 1, "report_to": "tensorboard", "num_train_epochs": 4}
-    given |= {"per_device_train_batch_size": 24, "per_device_eval_batch_size": 24, "lr_scheduler_type": "constant"}
+    torch.manual_seed(0)
+    data = [[{"input_ids": [n % 12] * 3, "label": (n + shift) % 3} for n in range(24)] for shift in (0, 1)]
+    sets = dict(zip(names, data, strict=True))
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = BertForSequenceClassification(BertConfig(vocab_size=12, num_labels=3, **sizes))
+    gaps = GapCallback(sets, metric=metric, pretrained_tasks=pretrained_tasks, dirpath="run")
     for shift in shifts:
-        one = trainer(model, labelled(shift), gaps, evaluated=sets, compute_metrics=accuracy, **given | options)
-        one.args.output_dir = f"task_{shift + 1}"
+        arguments = TrainingArguments(f"task_{shift + 1}", **ARGUMENTS | options)
+        given = {"train_dataset": data[shift], "eval_dataset": sets, "compute_metrics": accuracy, "callbacks": [gaps]}
+        one = Trainer(model, arguments, **given)
         one.train()
         one.evaluate()
-        Path(one.args.output_dir).mkdir(exist_ok=True)
         one.save_state()
     return gaps.summary
 

@@ -1,14 +1,22 @@
 """`analyze` on what the Trainer writes, held against the callback in the same training."""
 
+import json
 from pathlib import Path
 
+import pandas as pd
 import pytest
+import torch
+from transformers import BertConfig, BertForSequenceClassification, Trainer, TrainingArguments
 
 from stabgap_pl.integrations.huggingface import GapCallback
-from tests.integrations.test_huggingface import classifier, labelled, trainer
 from tests.runs import analyze, error_of
 
 MEASURES = ("task", "switch_step", "reference", "minimum", "time_to_min")
+ARGUMENTS = {
+    **{"eval_strategy": "steps", "eval_steps": 1, "report_to": "tensorboard", "save_strategy": "no"},
+    **{"per_device_train_batch_size": 24, "per_device_eval_batch_size": 24, "num_train_epochs": 4},
+    **{"learning_rate": 0.02, "lr_scheduler_type": "constant", "disable_tqdm": True, "use_cpu": True},
+}
 
 
 def accuracy(predicted):
@@ -17,23 +25,25 @@ def accuracy(predicted):
 
 def train(names=("old", "new"), shifts=(0, 1), metric="accuracy", pretrained_tasks=0, **options):
     """A Trainer for each task, each with its own folder."""
-    sets = {name: labelled(shift) for shift, name in enumerate(names)}
-    model, gaps = classifier(), GapCallback(sets, metric=metric, pretrained_tasks=pretrained_tasks, dirpath="run")
-    given = {"eval_strategy": "steps", "eval_steps": 1, "report_to": "tensorboard", "num_train_epochs": 4}
-    given |= {"per_device_train_batch_size": 24, "per_device_eval_batch_size": 24, "lr_scheduler_type": "constant"}
+    torch.manual_seed(0)
+    data = [[{"input_ids": [n % 12] * 3, "label": (n + shift) % 3} for n in range(24)] for shift in (0, 1)]
+    sets = dict(zip(names, data, strict=True))
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = BertForSequenceClassification(BertConfig(vocab_size=12, num_labels=3, **sizes))
+    gaps = GapCallback(sets, metric=metric, pretrained_tasks=pretrained_tasks, dirpath="run")
     for shift in shifts:
-        one = trainer(model, labelled(shift), gaps, evaluated=sets, compute_metrics=accuracy, **given | options)
-        one.args.output_dir = f"task_{shift + 1}"
+        arguments = TrainingArguments(f"task_{shift + 1}", **ARGUMENTS | options)
+        given = {"train_dataset": data[shift], "eval_dataset": sets, "compute_metrics": accuracy, "callbacks": [gaps]}
+        one = Trainer(model, arguments, **given)
         one.train()
         one.evaluate()
-        Path(one.args.output_dir).mkdir(exist_ok=True)
         one.save_state()
     return gaps.summary
 
 
 def logs(kind):
     folders = sorted(Path().glob("task_*"))
-    return folders if kind == "state" else [events for folder in folders for events in folder.glob("runs/*")]
+    return [folder / "trainer_state.json" for folder in folders] if kind == "state" else folders
 
 
 def assert_same_gaps(result, summary):
@@ -70,3 +80,10 @@ def test_one_evaluation_for_each_trainer(kind, capsys):
     summary = train(names=("task1", "task2"), eval_steps=4)
     result = analyze(capsys, *logs(kind), "--switches", 4)
     assert (result["task_ends"], result["final_accuracy"][1]) == ([4, 8], pytest.approx(summary["final_accuracy"][1]))
+
+
+def test_a_log_history_saved_as_a_table(capsys):
+    summary = train(names=("task1", "task2"), logging_steps=1)
+    for task, state in enumerate(logs("state"), 1):
+        pd.DataFrame(json.loads(state.read_text())["log_history"]).to_csv(f"{task}.csv")
+    assert_same_gaps(analyze(capsys, "1.csv", "2.csv", "--switches", 4), summary)

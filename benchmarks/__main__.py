@@ -66,6 +66,20 @@ def variants():
     show("Other workloads", ["", *_SIZE_HEADERS, "by hand, ms", "speed-up"], rows)
 
 
+def methods():
+    rows = []
+    for method in ("null", "ER", "AGEM", "DERpp", "ERACE", "LwF", "EWC"):
+        args = [f"--model.method={method}", "--data.replay=buffer", "--model.optimizer.lr=0.05"]
+        args += ["--model.method.new_weight=0.5"] * (method == "ER")
+        rows.append([method])
+        for evaluates, steps in ((True, LARGE), (False, 1500)):
+            ours = call("subjects.fit", steps=steps, args=[*args, f"--eval.every_n_steps={1 if evaluates else steps}"])
+            by_hand = call("plain_methods.loop", method=method, steps=steps, evaluates=evaluates)
+            rows[-1] += [milliseconds(ours), milliseconds(by_hand), f"{by_hand.value / ours.value:.2f}x"]
+    headers = ["method", "fit, ms", "loop, ms", "speed-up", "fit without evaluation, ms", "loop, ms", "speed-up"]
+    show("Each method against the same in a plain loop", headers, rows)
+
+
 def monitor():
     rows = [
         [f"3 x {n:,} samples", f"{call('subjects.monitor_against_hand', samples=n).value:.2f}x"] for n in (200, 2000)
@@ -142,7 +156,7 @@ def _beside(name, ours, by_hand):
     return [name, *_sizes(ours), milliseconds(by_hand), f"{by_hand.value / ours[-1].value:.2f}x"]
 
 
-SECTIONS = {section.__name__: section for section in (step, sweep, variants, monitor, extensions, commands)}
+SECTIONS = {section.__name__: section for section in (step, sweep, variants, methods, monitor, extensions, commands)}
 
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - SECTIONS.keys():

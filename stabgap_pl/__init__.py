@@ -6,13 +6,17 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from stabgap_pl.core.monitor import GapMonitor as GapMonitor
     from stabgap_pl.core.options import Options as Options
+    from stabgap_pl.data.batch import Batch as Batch
+    from stabgap_pl.data.batch import Task as Task
     from stabgap_pl.data.datamodule import TaskStreamDataModule as TaskStreamDataModule
     from stabgap_pl.integrations.lightning.evaluation import PerIterationEvalCallback as PerIterationEvalCallback
     from stabgap_pl.integrations.lightning.gap_metrics import GapMetricsCallback as GapMetricsCallback
     from stabgap_pl.integrations.lightning.scheduler_reset import SchedulerResetCallback as SchedulerResetCallback
     from stabgap_pl.integrations.lightning.weight_average import WeightAverageCallback as WeightAverageCallback
+    from stabgap_pl.methods.base import Method as Method
     from stabgap_pl.recipes.classifier import Classifier as Classifier
     from stabgap_pl.recipes.networks import MLP as MLP
+    from stabgap_pl.recipes.networks import SlimResNet18 as SlimResNet18
     from stabgap_pl.recipes.networks import SmallCNN as SmallCNN
     from stabgap_pl.recipes.schedulers import ChainedSchedule as ChainedSchedule
     from stabgap_pl.recipes.schedulers import IncreaseLROnPlateau as IncreaseLROnPlateau
@@ -21,17 +25,21 @@ if TYPE_CHECKING:
 
 # Imported on first use, so that commands which only read results never load torch.
 _HOMES = {
+    "Batch": "data.batch",
     "ChainedSchedule": "recipes.schedulers",
     "Classifier": "recipes.classifier",
     "GapMetricsCallback": "integrations.lightning.gap_metrics",
     "GapMonitor": "core.monitor",
     "IncreaseLROnPlateau": "recipes.schedulers",
     "MLP": "recipes.networks",
+    "Method": "methods.base",
     "Options": "core.options",
     "PerIterationEvalCallback": "integrations.lightning.evaluation",
     "SchedulerResetCallback": "integrations.lightning.scheduler_reset",
     "SequentialSchedule": "recipes.schedulers",
+    "SlimResNet18": "recipes.networks",
     "SmallCNN": "recipes.networks",
+    "Task": "data.batch",
     "TaskStreamDataModule": "data.datamodule",
     "WeightAverageCallback": "integrations.lightning.weight_average",
     "load": "report.frames",

@@ -5,6 +5,8 @@ from enum import IntEnum
 
 import numpy as np
 
+SEED_VARIABLE = "PL_GLOBAL_SEED"
+
 
 class Purpose(IntEnum):
     """What a generator is for. The values are part of every seeded result."""
@@ -19,11 +21,13 @@ class Purpose(IntEnum):
     TEST_SPLIT = 8
     MODEL_DRAWS = 10
     SEARCH = 11
+    CLASS_ORDER = 12
+    METHOD = 13
 
 
 def given_seed() -> int | None:
     """The seed given to Lightning's `seed_everything`, if any."""
-    seed = os.environ.get("PL_GLOBAL_SEED")
+    seed = os.environ.get(SEED_VARIABLE)
     return None if seed is None else int(seed)
 
 

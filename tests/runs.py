@@ -1,8 +1,10 @@
 """Driving the real command line in-process, and reading what it wrote."""
 
 import json
+from contextlib import nullcontext
 from importlib.metadata import version
 from pathlib import Path
+from unittest.mock import patch
 
 import pandas as pd
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -25,8 +27,10 @@ def latest_run(root="."):
     return max(Path(root, "lightning_logs").glob("version_*"), key=lambda path: int(path.name.split("_")[1]))
 
 
-def fit(*args, config=None, small=True):
-    assert main(["fit", *([f"--config={CONFIGS / config}.yaml"] if config else []), *SMALL * small, *args]) == 0
+def fit(*args, config=None, small=True, draws=False):
+    """Drawing curves.png would double the time of a small run."""
+    with nullcontext() if draws else patch("stabgap_pl.report.plots.run.save_run_figure"):
+        assert main(["fit", *([f"--config={CONFIGS / config}.yaml"] if config else []), *SMALL * small, *args]) == 0
     return latest_run()
 
 

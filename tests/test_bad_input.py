@@ -18,6 +18,10 @@ ONE_CYCLE = "{class_path: OneCycleLR, init_args: {max_lr: 1, total_steps: 5, cyc
         (["--data.steps_per_task=999999999999"], "limit"),
         (["--data.batch_size=60001"], "data.batch_size"),
         (["--data.batch_size=many"], "data.batch_size"),
+        (["--data.replay_ratio=0"], "data.replay_ratio"),
+        (["--data.replay_ratio=0.001"], "data.replay_ratio"),
+        (["--data.epochs_per_task=1e9"], "limit"),
+        (["--data.replay=buffer", "--data.buffer_type=class_balanced", "--data.buffer_size=9"], "at least 10"),
         (["--eval.num_samples=0"], "num_samples"),
         (["--eval.every_n_steps=0"], "every_n_steps"),
         (["--gap.window=-1"], "window"),
@@ -55,6 +59,7 @@ def test_a_bad_argument_is_named_and_nothing_is_written(args, named, capsys, tmp
     ("content", "named"),
     [
         (b"", "no `key: value`"),
+        (b"config: [common.yaml]", "--config twice"),
         (b"- 1\n", "no `key: value`"),
         (b"data:\n\tbatch_size: 3\n", "line 2"),
         (b"Data:\n  batch_size: 3\n", "Did you mean data"),

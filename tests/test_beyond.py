@@ -3,6 +3,7 @@
 import pickle
 import struct
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -131,6 +132,16 @@ def test_split_names_are_never_taken_for_classes(train, test, other):
     )
 
 
+def test_an_image_folder_is_known_by_its_images_wherever_it_is():
+    write_images("here/photos")
+    run = fit(*SHORT, "--data.dataset=here/photos", "--trainer.max_steps=3", small=False)
+    alone = fit(*SHORT, "--data.dataset=here/photos/", small=False)
+    Path("here").rename("there")
+    write_images("there/photos/cat/.ipynb_checkpoints")
+    Path("there/photos/Thumbs.db").touch()
+    assert_same_run(resume(run, f"--data.dataset={Path('there/photos').absolute()}"), alone)
+
+
 def test_a_class_may_be_called_train_but_unknown_splits_are_refused(capsys):
     write_images("vehicles", ("bus", "car", "train"))
     assert load_images("vehicles", Path(), 4, Path.cwd())["test"].labels.unique().tolist() == [0, 1, 2]
@@ -142,9 +153,7 @@ def test_a_class_may_be_called_train_but_unknown_splits_are_refused(capsys):
 
 
 def test_bad_data_is_named(capsys, monkeypatch):
-    def offline(*_, **__):
-        raise RuntimeError("no network")
-
+    offline = Mock(side_effect=RuntimeError("no network"))
     monkeypatch.setattr(torchvision.datasets.FashionMNIST, "download", offline)
     assert "data/FashionMNIST/raw" in error_of(capsys, "fit", *SHORT, "--data.dataset=Fashion-MNIST")
     assert "cifar10" in error_of(capsys, "fit", "--data.dataset=nowhere")

@@ -38,5 +38,10 @@ def test_one_run_has_no_interval_and_equal_runs_do_not_differ():
     assert difference([(0, 5), (1, 6)], [(0, 5), (1, 6)]).p == 1
 
 
+def test_a_lack_of_spread_is_no_certainty():
+    assert difference([*enumerate([5] * 9)], [*enumerate([3] * 9)]).p is None  # the seed changed nothing
+    assert difference([(0, 5.1), (1, 6.2), (2, 9.3)], [(0, 4.1), (1, 5.2), (2, 8.3)]).p == 0.25
+
+
 def test_holm_counts_the_tests_that_are_not_given():
     assert holm([0.02, 0.001, 0.4], tests=5) == pytest.approx([0.08, 0.005, 1])

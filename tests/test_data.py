@@ -2,16 +2,19 @@ import hashlib
 import itertools
 import struct
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from lightning.pytorch import seed_everything
 from torchvision.transforms.functional import rotate
 
 from stabgap_pl import TaskStreamDataModule
+from stabgap_pl.data.buffers import Buffer
 from stabgap_pl.data.mnist import load_mnist
 from stabgap_pl.data.sources import Images
-from stabgap_pl.data.stream import Stream, StreamLoader
+from stabgap_pl.data.stream import Plan, Stream, StreamLoader
 from stabgap_pl.data.tasks import Tasks
 
 
@@ -19,7 +22,7 @@ def self_describing_stream(num_tasks, size, steps, batch_size, seed, **options):
     """Each image is one pixel value, its task's number, and each label is the sample's number."""
     images = torch.arange(1, num_tasks + 1, dtype=torch.uint8).expand(size, 1, 1, num_tasks)
     maps = torch.arange(1, num_tasks + 1).unsqueeze(1).expand(-1, num_tasks)
-    return Stream(Tasks(Images(images, torch.arange(size)), maps), steps, batch_size, seed, **options)
+    return Stream(Tasks(Images(images, torch.arange(size)), maps), Plan(steps, batch_size, **options), seed)
 
 
 def identify(batch):
@@ -85,9 +88,10 @@ def test_a_pass_repeats_no_sample_and_drops_only_the_remainder(num_tasks, size, 
 
 @given(st.integers(0, 14), st.sampled_from([1, 2]), st.sampled_from([1, 3]), st.integers(0, 99))
 def test_resumed_and_split_streams_hold_the_same_batches(done, world_size, accumulated, seed):
-    whole = [identify(batch) for batch in StreamLoader(self_describing_stream(3, 20, 5, 6, seed), lambda: 0)]
+    whole = [identify(batch) for batch in StreamLoader(self_describing_stream(3, 20, 5, 6, seed))]
+    counters = [itertools.chain([done], itertools.count(done)).__next__ for _ in range(world_size)]  # as a Trainer's
     ranks = [
-        list(StreamLoader(self_describing_stream(3, 20, 5, 6, seed), lambda: done, rank, world_size, accumulated))
+        list(StreamLoader(self_describing_stream(3, 20, 5, 6, seed), counters[rank], rank, world_size, accumulated))
         for rank in range(world_size)
     ]
     joined = [sample for parts in zip(*ranks, strict=True) for part in parts for sample in identify(part)]
@@ -109,6 +113,73 @@ def test_a_buffer_is_bounded_balanced_and_never_regains_a_sample(num_tasks, buff
         assert counts == [min(30, buffer_size // (task - 1))] * (task - 1)
     for earlier, later in itertools.pairwise(replayed):
         assert {sample for sample in later if sample[0] == 1} <= earlier
+
+
+@given(
+    st.sampled_from(["joint", "buffer"]),
+    st.sampled_from(["per_task", "class_balanced", "reservoir"]),
+    st.sampled_from([0.3, 1, 2.5]),
+    st.integers(0, 99),
+)
+def test_a_batch_says_which_samples_are_old(replay, buffer_type, ratio, seed):
+    options = {"replay": replay, "buffer_size": 30, "buffer_type": buffer_type, "replay_ratio": ratio}
+    stream = self_describing_stream(3, 30, 4, 10, seed, **options)
+    for step in range(12):
+        batch, task = stream.batch(step), step // 4 + 1
+        found = identify(batch)
+        assert (batch.task, batch.step) == (task, step % 4)
+        assert batch.sample_tasks.tolist() == [own for own, _ in found]
+        assert batch.is_old.tolist() == [own < task for own, _ in found]
+        assert batch.ids.tolist() == [30 * (own - 1) + number for own, number in found]
+        assert (len(batch.new.targets), len(batch.old.targets)) == (10, round(10 * ratio) * (task > 1))
+        assert {*batch.old.ids.tolist()} <= {*stream.task(task).replayed_ids.tolist()}
+
+
+def uneven_tasks():
+    """Classes of 10, 50, 100 and 200 images, two to a task, and a last task."""
+    labels = torch.arange(5).repeat_interleave(torch.tensor([10, 50, 100, 200, 10]))
+    images = Images(torch.zeros(370, 1, 1, 1, dtype=torch.uint8), labels)
+    return Tasks(images, torch.ones(3, 1).long(), [[0, 1], [2, 3], [4]])
+
+
+def test_a_class_balanced_buffer_gives_each_class_its_share():
+    buffer = Buffer(tasks := uneven_tasks(), "class_balanced", 40, seed=0)
+    first, second = buffer.after(1), buffer.after(2)
+    assert [np.bincount(tasks.labels_of(ids)).tolist() for ids in (first, second)] == [[10, 20], [10] * 4]
+    assert {*second[second < 60]} <= {*first} == {*buffer.after(1)}
+
+
+def test_a_reservoir_holds_every_earlier_sample_equally_often():
+    tasks = uneven_tasks()
+    held = [Buffer(tasks, "reservoir", 36, seed).after(2) for seed in range(400)]
+    assert {len({*ids}) for ids in held} == {36}
+    assert np.bincount(tasks.labels_of(np.concatenate(held))) / 400 == pytest.approx([1, 5, 10, 20], abs=0.4)
+
+
+@pytest.mark.parametrize(("replay", "passes"), [("buffer", [49, 47, 43, 47, 46]), ("joint", [49, 48, 46, 47, 46])])
+def test_epochs_follow_each_tasks_size(replay, passes):
+    # The pairs of digits have 12,665, 12,089, 11,263, 12,183 and 11,800 training images.
+    data = TaskStreamDataModule(task_type="class_split", num_tasks=5, batch_size=256, epochs_per_task=2, replay=replay)
+    assert data.planned_task_ends == (2 * np.cumsum(passes)).tolist()
+    stream = data.train_dataloader().stream
+    assert [stream.batch(step).task for step in (97, 98, len(stream) - 1)] == [1, 2, 5]
+
+
+def test_the_seed_decides_the_order_of_the_classes():
+    orders = []
+    for seed in (0, 1, 0):
+        seed_everything(seed, verbose=False)
+        data = TaskStreamDataModule(task_type="class_split", num_tasks=5, steps_per_task=1, shuffle_classes=True)
+        orders.append([batch.new.targets.unique().tolist() for batch in data.train_dataloader()])
+        assert orders[-1] == [next(iter(one))[1].unique().tolist() for one in data.test_dataloader()]
+    assert orders[0] == orders[2] != orders[1]
+    assert sorted(itertools.chain(*orders[1])) == [*range(10)]
+
+
+def test_inputs_are_normalised_by_the_training_images():
+    inputs, _ = next(iter(TaskStreamDataModule([45], normalize=True).test_dataloader()[0]))
+    expected = (rotate(load_mnist("test")[0][:500], 45) / 255 - 0.1307) / 0.3081  # MNIST's well-known figures
+    torch.testing.assert_close(inputs, expected, atol=1e-3, rtol=0)
 
 
 def test_no_replay_and_a_constant_batch():

@@ -67,6 +67,25 @@ def test_fit_equals_a_plain_pytorch_loop(schedule, resample):
     assert (len(set(rows[1:, 2])) > 1) == (schedule != "constant")
 
 
+@pytest.mark.parametrize(("later", "ends"), [([], [23, 46]), (["--data.steps_per_task=2"], [2, 4])])
+def test_of_epochs_and_steps_the_later_wins(later, ends):
+    arguments = ["--data.epochs_per_task=0.0125", "--data.num_tasks=2", "--eval.every_n_steps=50"]
+    assert metrics(fit(*arguments, *later))["task_ends"] == ends
+
+
+def test_task_incremental_scores_let_only_the_tasks_classes_compete(capsys):
+    split = ["--data.task_type=class_split", "--data.num_tasks=2", "--data.replay=none", "--eval.num_samples=null"]
+    run = fit(*split, "--eval.task_incremental=true", "--eval.every_n_steps=12")
+    first, first_bias, second, second_bias = saved_weights(run)
+    images, labels = load_mnist("test")
+    logits = (images.flatten(1) / 255 @ first.T + first_bias).relu() @ second.T + second_bias
+    expected = 100 * (logits[labels < 5, :5].argmax(1) == labels[labels < 5]).double().mean().item()
+    assert metrics(run)["final_accuracy"][-1][0] == pytest.approx(expected, abs=0.05)
+    assert expected > 30
+    assert main(["test", f"--ckpt_path={run}/checkpoints/last.ckpt"]) == 0
+    assert f"{expected:.2f}" in capsys.readouterr().out.split("whole test set")[1]
+
+
 def test_the_seed_alone_decides_the_curves():
     first, again, other = ((fit(f"--seed_everything={seed}") / "curves.csv").read_bytes() for seed in (3, 3, 4))
     assert first == again != other
@@ -76,7 +95,7 @@ def test_a_run_leaves_its_files_and_prints_its_gaps_without_a_warning(capsys):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("default")
         warnings.simplefilter("ignore", DeprecationWarning)  # hidden from users by Python
-        run = fit()
+        run = fit(draws=True)
     assert [str(warning.message) for warning in caught] == []
     summary, table, logged, output = metrics(run), curves(run), scalars(run), capsys.readouterr()
     assert (run / "curves.png").read_bytes().startswith(b"\x89PNG")
@@ -132,9 +151,11 @@ def test_another_optimizer_does_not_inherit_the_baseline_lr(capsys, tmp_path):
         assert config["model"]["optimizer"]["init_args"]["lr"] == 0.2
 
 
-@pytest.mark.parametrize("path", sorted(CONFIGS.glob("*.yaml")), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path", sorted([*CONFIGS.glob("*.yaml"), *CONFIGS.glob("papers/*")]), ids=lambda path: path.stem
+)
 def test_every_shipped_config_runs(path):
-    assert metrics(fit(config=path.stem))["status"] == "finished"
+    assert metrics(fit(config=path.relative_to(CONFIGS).with_suffix(""), draws=True))["status"] == "finished"
 
 
 def test_accumulation_splits_the_batch_and_keeps_the_steps():
@@ -187,7 +208,7 @@ def test_a_checkpoint_holds_no_float64_tensor():
 
 def test_a_diverged_run_stops_and_scores_nothing(capsys):
     with pytest.warns(UserWarning, match="diverged"):
-        run = fit("--model.optimizer.lr=1e30")
+        run = fit("--model.optimizer.lr=1e30", draws=True)
     assert metrics(run)["status"] == "diverged"
     assert {metrics(run)[name] for name in RUN_METRICS} == {None}
     assert 1 < len(curves(run)) < 12

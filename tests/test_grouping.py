@@ -94,6 +94,40 @@ def test_every_run_is_in_a_mean_or_listed_with_the_reason():
     assert all(row["reason"] for row in left_out.values())
 
 
+def test_a_cut_off_file_and_a_copy_from_a_sweep_are_listed():
+    write_seeds("runs", {"m": 1}, [1, 2, 3])
+    Path("runs/1/curves.csv").write_text("")
+    Path("runs/2/curves.csv").write_bytes(Path("runs/2/curves.csv").read_bytes()[:-15])
+    write_sweep("runs/sweep", {0.1: [dipping(1)]})
+    shutil.copytree("runs/sweep/runs/0-0", "runs/best")
+    report("runs")
+    assert [row["status"] for row in records("left_out")] == ["unreadable", "unreadable", "repeated"]
+
+
+@pytest.mark.parametrize(
+    ("first", "again", "expected"),
+    [
+        ("running", [2], {"m=1": [1, 2, 13]}),
+        ("running", [0, 1, 2], {"m=1": [1, 2], "m=1, repeat=2": [11, 12, 13]}),
+        ("diverged", [2], {"m=1": [1, 2], "m=1, repeat=2": [13]}),
+    ],
+)
+def test_a_seed_that_is_made_again_stays_with_the_runs_of_its_time(first, again, expected):
+    write_seeds("runs/1", {"m": 1}, [1, 2])
+    write_run("runs/1/2", dipping(3), first, setting={"m": 1}, run_seed=2)
+    for seed in again:
+        write_run(f"runs/2/{seed}", dipping(11 + seed), setting={"m": 1}, run_seed=seed)
+    assert load("runs").runs.dropna(subset="mean_height").groupby("setting").mean_height.agg(list).to_dict() == expected
+
+
+@pytest.mark.parametrize("others", [{}, {"m": 1}])
+def test_the_seed_in_a_setting_wins_over_one_global_seed(others):
+    for seed in range(3):
+        write_run(f"runs/{seed}", dipping(seed), setting=others | {"seed": seed}, run_seed=42)
+    runs = load("runs").runs
+    assert (runs.setting.nunique(), runs.seed.tolist()) == (1, [0, 1, 2])
+
+
 def test_different_metrics_never_share_a_table():
     write_seeds("runs/a", {"m": 1}, [1, 2])
     write_run("runs/f1", dipping(30, measure=Measure("f1")), setting={"m": 1}, run_seed=2)

@@ -1,5 +1,6 @@
 """What makes a run another run. A sweep must never serve, nor a resume continue, what was made by other code."""
 
+import importlib
 import json
 import sys
 from pathlib import Path
@@ -110,6 +111,45 @@ def test_code_edited_while_a_sweep_runs_is_never_stored_as_the_old(moment, monke
     assert sweep().equals(expected)
 
 
+@pytest.mark.parametrize(
+    "source",
+    [
+        "try:\n    from .sizes import WIDTH\nexcept ImportError:\n    from lab.sizes import WIDTH",
+        "import importlib\nname = 'sizes'\nWIDTH = importlib.import_module(f'lab.{name}').WIDTH",
+    ],
+)
+def test_imports_in_a_fallback_or_by_a_computed_name_count(source, request):
+    request.addfinalizer(lambda: sys.modules.pop("alone", None))
+    Path("alone.py").write_text(f"{source}\nfrom torch import nn\nclass Net(nn.Identity): ...")
+    before = identity("--model.network=alone.Net")
+    Path("lab/sizes.py").write_text("WIDTH = 80")
+    assert identity("--model.network=alone.Net") != before
+
+
+def test_a_module_that_was_edited_after_its_import_is_refused(capsys, monkeypatch):
+    monkeypatch.setattr(sys, "dont_write_bytecode", False)
+    importlib.import_module("lab.sizes")
+    Path("lab/sizes.py").write_text("WIDTH = 80")
+    assert "sizes.py has been edited since" in error_of(capsys, "fit", *OWN_NETWORK)
+
+
+def test_a_run_does_not_start_from_what_the_last_left_in_a_module():
+    Path("lab/sizes.py").write_text("import itertools\nWIDTHS = itertools.count(8)")
+    Path("lab/networks.py").write_text(NETWORK.replace("import WIDTH", "import WIDTHS; WIDTH = next(WIDTHS)"))
+    write(set=TINY | {"model.network": "lab.Net"}, seeds=2)
+    both = sweep()
+    write(set=TINY | {"model.network": "lab.Net"}, seeds=[1])
+    assert sweep(out="alone").anytime_accuracy.item() == both.anytime_accuracy[1]
+
+
+def test_a_file_that_a_callback_writes_is_no_input():
+    for name in ("stats.yaml", "rules.yaml"):
+        Path(name).write_text("a: 1")
+    callback = {"class_path": "mine.Stats", "init_args": {"out_file": "stats.yaml", "rules": "rules.yaml"}}
+    found = fingerprints.identify({"trainer": {"callbacks": [callback]}})
+    assert [key for key in found if key.endswith(".yaml")] == ["content of rules.yaml"]
+
+
 def test_a_resume_refuses_other_code_unless_told(capsys):
     run = fit(*OWN_NETWORK, "--trainer.max_steps=5", small=False)
     checkpoint = f"--ckpt_path={run}/checkpoints/last.ckpt"
@@ -118,3 +158,6 @@ def test_a_resume_refuses_other_code_unless_told(capsys):
     assert "allow_edits" in error_of(capsys, "fit", checkpoint)
     runs = run, resume(run, "--checkpoint.allow_edits=true"), fit(*OWN_NETWORK, small=False)
     assert len({json.dumps(metrics(one)["setting"], sort_keys=True) for one in runs}) == 3
+    Path("lab/sizes.py").write_text("WIDTH = 9")
+    assert main(["fit", checkpoint, "--checkpoint.allow_edits=true"]) == 2
+    assert "does not fit the model" in capsys.readouterr().err

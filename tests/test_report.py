@@ -8,6 +8,8 @@ import pytest
 from stabgap_pl.metrics.curves import Curves, Measure
 from stabgap_pl.metrics.statistics import mean_curve
 from stabgap_pl.report.groups import Group, Run, ranked
+from stabgap_pl.report.table import Table
+from stabgap_pl.storage.sweeps import SweepFolder
 from tests.runs import error_of
 from tests.studies import dipping, records, report, table, write_run, write_seeds, write_sweep
 
@@ -133,6 +135,42 @@ def test_a_height_of_a_sparse_curve_is_marked_as_a_bound(pictures, capsys):
     assert [row["max_spacing"] for row in records("height")] == ["1", "5"]
     assert "≥ 10.00" in capsys.readouterr().out
     assert Path("report/tables/height.md").read_text("utf-8").count("≥") == 1
+
+
+def test_each_height_is_a_bound_by_its_own_window_and_unlike_evaluation_is_pointed_out(pictures, capsys):
+    def until(last_dense, height):
+        dense, rows = dipping(height), np.r_[:last_dense, 125, 140]
+        return Curves(dense.steps[rows], dense.scores[rows], dense.task_ends, dense.task_names)
+
+    write_sweep("s", {"a": [dipping(1), dipping(2)], "b": [until(111, 1), until(111, 3)]}, window=50)
+    report("s")
+    row = Path("report/tables/heights.md").read_text("utf-8").splitlines()[-1]
+    assert ["≥" in cell for cell in row.split("|")[2:4]] == [False, True]
+    assert table("overview")["lr=b"]["evaluated on"] == "steps up to 15 apart"
+    assert "not evaluated as the baseline was" in " ".join(capsys.readouterr().out.split())
+
+
+def test_tasks_that_come_in_another_order_for_each_seed_are_named_by_position(pictures):
+    write_sweep("s", {1: [dipping(1, names=("easy", "hard")), dipping(2, names=("hard", "easy"))]})
+    report("s")
+    assert [text.get_text() for text in pictures["curves_1"].figure.legends[0].get_texts()][:2] == ["Task 1", "Task 2"]
+
+
+def test_a_trend_is_not_bent_by_a_key_that_only_some_values_have(pictures):
+    settings = []
+    for index, (setting, height) in enumerate([({"lr": 1}, 2), ({"lr": 2}, 8), ({"lr": 2, "decay": 0.9}, 0)]):
+        write_run(f"s/runs/{index}", dipping(height))
+        settings.append({"values": setting, "stage": "grid", "runs": {str(index): 0}})
+    SweepFolder(Path("s")).write_manifest({"rank_by": "objective", "settings": settings})
+    report("s")
+    assert pictures["trend_1"].figure.axes[1].lines[0].get_xydata().tolist() == [[1, 2], [2, 8]]
+
+
+def test_a_wide_table_fits_a_terminal_and_keeps_every_cell():
+    cells = [f"{number}.00 ± 0.00" for number in range(10, 20)]
+    text = Table(["setting", *"abcdefghij"], [["a long name, " * 4, *cells]]).as_text()
+    assert max(map(len, text.splitlines())) <= 100
+    assert [text.count(cell) for cell in cells] == [1] * 10
 
 
 def test_names_stay_text():

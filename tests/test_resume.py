@@ -1,10 +1,13 @@
+import datetime
 import os
 import signal
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
+from lightning.pytorch import Callback
 
 from stabgap_pl.cli.main import main
 from tests.runs import (
@@ -68,6 +71,24 @@ def test_real_signals_in_runs_started_together(tmp_path):
         assert curves(run).step.max() >= 17
         assert torch.load(run / "checkpoints/last.ckpt", weights_only=True)["global_step"] >= 15
         assert_same_run(resume(run), alone)
+
+
+class NumpySchedule(torch.optim.lr_scheduler.LRScheduler):
+    def get_lr(self):
+        return [lr * np.cos(self.last_epoch / 20) for lr in self.base_lrs]
+
+
+class HoldsAnObject(Callback):
+    def state_dict(self):
+        return {"date": datetime.date(2025, 1, 1)}
+
+
+def test_numpy_numbers_in_a_checkpoint_resume_and_other_objects_are_named_at_once(capsys):
+    schedule = f"--model.lr_scheduler={__name__}.NumpySchedule"
+    assert_same_run(resume(fit(schedule, "--trainer.max_steps=5")), fit(schedule))
+    with pytest.warns(UserWarning, match="not be able to resume"):
+        run = fit(f"--trainer.callbacks+={__name__}.HoldsAnObject", "--trainer.max_steps=1")
+    assert "datetime.date" in error_of(capsys, "fit", f"--ckpt_path={run}/checkpoints/last.ckpt")
 
 
 def test_a_crash_while_saving_keeps_the_last_checkpoint(monkeypatch):

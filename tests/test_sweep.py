@@ -134,6 +134,7 @@ def test_a_dry_run_writes_nothing(capsys):
         ({"base": "missing.yaml"}, "missing.yaml"),
         ({"seeds": 0}, "seeds"),
         ({"seeds": [1], "rerun": {"seeds": [1]}}, "fresh"),
+        ({"rank_by": ["objective"]}, "smoothed_objective"),
         ({"rank_by": "luck"}, "smoothed_objective"),
         ({"search": {"trials": 2, "ranges": {LR: {"low": 0, "high": 1, "log": True}}}}, "above 0"),
         ({"search": {"trials": 2, "ranges": {LR: {"low": -1.0, "high": 1.0}}}}, "With lr=-1"),
@@ -153,6 +154,26 @@ def test_a_key_counts_only_in_the_settings_that_use_it(trained):
         ["buffer", 20],
     ]
     assert len(trained) == 3
+
+
+def test_a_key_wins_over_the_section_or_class_that_it_is_in():
+    Path("data.yaml").write_text("batch_size: 8")
+    optimizers = ["torch.optim.Adam", {"class_path": "torch.optim.AdamW", "init_args": {"lr": 0.5}}]
+    fixed = {LR: 0.01, "model.optimizer.init_args.betas": [0.5, 0.6], "trainer.callbacks": ["LearningRateMonitor"]}
+    write(set=SMALL | fixed, grid={"data.batch_size": [32], "data": ["data.yaml"], "model.optimizer": optimizers})
+    settings = [metrics(Path("out", run))["setting"] for run in sweep().run]
+    assert [[one[key] for key in ("data.batch_size", *[*fixed][:2])] for one in settings] == [
+        [32, 0.01, [0.5, 0.6]],
+        [32, 0.5, [0.5, 0.6]],
+    ]
+
+
+def test_a_damaged_run_is_made_again():
+    write(seeds=2)
+    results = sweep()
+    Path("out", results.run[0], "curves.csv").unlink()
+    assert sweep().equals(results)
+    assert len([*Path("out/runs").glob("damaged_*/metrics.json")]) == 1
 
 
 def test_no_setting_is_best_by_a_metric_that_none_has(capsys, trained):

@@ -30,7 +30,9 @@ def main(args: list[str] | None = None) -> int:
     except (InputError, OSError) as error:
         if os.environ.get("STABGAP_TRACEBACK"):
             raise
-        print(f"stabgap: error: {error}", file=sys.stderr)
+        from stabgap_pl.experiment.user_code import with_users_line
+
+        print(f"stabgap: error: {with_users_line(error)}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

@@ -20,6 +20,7 @@ from stabgap_pl.core.observers import LabelError, Observer, Predicted
 from stabgap_pl.core.options import Options
 from stabgap_pl.core.snapshot import Snapshot
 from stabgap_pl.core.sparse_engine import SparseEngine
+from stabgap_pl.core.task_masks import within_task
 from stabgap_pl.errors import InputError
 from stabgap_pl.seeding import Purpose, generator
 from stabgap_pl.storage.files import RAW
@@ -64,6 +65,7 @@ class ModelEvaluator(Evaluator):
         self._guard = Guard()
         self._sets: list[EvalSet] = []
         self._seeds: list[int] = []
+        self._classes: list[Sequence[int]] = []
         self._batches: dict[int, EvalBatches] = {}
         self._prepared_for: object = None
         self.sizes = {}
@@ -91,6 +93,7 @@ class ModelEvaluator(Evaluator):
             self._seeds.append(
                 int(generator(self._sampling.seed, Purpose.MODEL_DRAWS, len(self._sets)).integers(2**32))
             )
+            self._classes.append(self._classes_of(len(self._sets), eval_set.name))
             self._sets.append(eval_set)
             self.sizes[key] = len(eval_set)
 
@@ -117,6 +120,15 @@ class ModelEvaluator(Evaluator):
 
     def _open(self, key: Any, source: Any) -> EvalSet:
         return EvalSet(str(key), self._host.as_eval_set(source), self._options.batch_size)
+
+    def _classes_of(self, index: int, name: str) -> Sequence[int]:
+        """Empty if all compete."""
+        if (given := self._options.task_incremental) is False:
+            return ()
+        known = self._host.task_classes() if given is True else given
+        if index >= len(known) or not len(known[index]):
+            raise InputError(f"task_incremental has no classes for {name!r}, which is set number {index + 1}.")
+        return [*map(int, known[index])]
 
     def _check_order(self, sources: dict[Any, Any]) -> None:
         """A list that has grown must have grown at its end."""
@@ -153,7 +165,10 @@ class ModelEvaluator(Evaluator):
                         # Each task gets the same draws at every step, and a model that no other task has touched.
                         begin_pass(seed)
                         random_state.seed(seed, device)
-                    values = _observe(engine.predictions(batches, task - 1, step), observers.values())
+                    predicted = engine.predictions(batches, task - 1, step)
+                    if classes := self._classes[task - 1]:
+                        predicted = (within_task(one, classes, self._options.ignore_index) for one in predicted)
+                    values = _observe(predicted, observers.values())
                 except Exception as error:
                     if explained := _explained(error, self._sets[task - 1].name, task in arrived):
                         raise explained from error

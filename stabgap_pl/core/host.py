@@ -1,6 +1,6 @@
 """What the measurement asks of the training around it. These answers are plain PyTorch's; adapters override them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -68,6 +68,9 @@ class Host:
 
     def default_eval_sets(self) -> Any:
         raise InputError("There is nothing to evaluate: pass eval_sets.")
+
+    def task_classes(self) -> Sequence[Sequence[int]]:
+        raise InputError("Give task_incremental each set's classes, such as [[0, 1], [2, 3]].")
 
     def as_eval_set(self, source: Any) -> Any:
         """A Dataset or DataLoader for one of the things that the user gave."""

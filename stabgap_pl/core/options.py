@@ -3,10 +3,11 @@
 import json
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from stabgap_pl.core.assignment import assigned_options
 from stabgap_pl.core.observers import Observer, make_observer
 from stabgap_pl.errors import InputError
 from stabgap_pl.limits import MAX_EVAL_SAMPLES, MAX_TASKS, check_count
@@ -35,6 +36,8 @@ class Options:
         name: A single metric's name, which is the prefix of its logged tags.
         higher_is_better: Overrides what the main metric says of itself; a mapping does so by name.
         percent: Whether to multiply the main metric by 100; a mapping says so by name. Default: for shares.
+        task_incremental: Let only a task's own classes compete in its score. A list of each set's classes, or true for
+            the datamodule's `task_classes`.
         ignore_index: Targets with this value do not count.
         pretrained_tasks: This many of the first sets were learned before step 0, which is their first reference.
         num_tasks: How many tasks there will be, pretrained ones and returns included. The run is finished only
@@ -58,6 +61,7 @@ class Options:
     name: str | None = None
     higher_is_better: bool | Mapping[str, bool] | None = None
     percent: bool | Mapping[str, bool] | None = None
+    task_incremental: bool | Sequence[Sequence[int]] = False
     ignore_index: int = -100
     pretrained_tasks: int = 0
     num_tasks: int | None = None
@@ -67,6 +71,7 @@ class Options:
     allow_new_module: bool = False
 
     def __post_init__(self) -> None:
+        vars(self).update({name: value for name, value in assigned_options().items() if getattr(self, name) is None})
         self._take_count("every_n_steps")
         self._take_count("dense_steps", least=0)
         self._take_count("pretrained_tasks", least=0, most=MAX_TASKS)
@@ -81,6 +86,8 @@ class Options:
             if getattr(self, name) is not None:
                 self._take_count(name, least, most)
         self.resample, self.record_raw = bool(self.resample), bool(self.record_raw)
+        if not isinstance(self.task_incremental, bool):
+            self.task_incremental = [[*map(int, classes)] for classes in self.task_incremental]
         self.setting = None if self.setting is None else _plain_setting(self.setting)
         self.observers()
 

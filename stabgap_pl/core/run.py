@@ -52,6 +52,7 @@ class Run:
             **asdict(self.sampling),
             **asdict(main),
             **{name: getattr(self._options, name) for name in ("record_raw", "ignore_index", "pretrained_tasks")},
+            "task_incremental": bool(self._options.task_incremental),
             "other_metrics": [asdict(measure) for measure in others],
             "averaging": self.averaging,
         }

@@ -60,6 +60,14 @@ def runs_only(module: nn.Module, forward: object) -> bool:
     return is_plain_call and getattr(module.forward, "__func__", None) is forward and not any(hooks)
 
 
+def hook_count(network: nn.Module) -> int:
+    """Of the forward and backward hooks on its modules and weights."""
+    kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+    return sum(
+        len(getattr(part, kind, None) or ()) for part in (*network.modules(), *network.parameters()) for kind in kinds
+    )
+
+
 def chained_parts(scheduler: LRScheduler) -> list[LRScheduler]:
     """The schedulers that all act at each step of this one."""
     if isinstance(scheduler, ChainedScheduler):

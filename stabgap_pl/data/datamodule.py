@@ -1,6 +1,7 @@
 """A sequence of image tasks as one stream of batches."""
 
 import math
+from bisect import bisect_right
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -12,8 +13,9 @@ from lightning.pytorch import LightningDataModule, Trainer
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from stabgap_pl.data.buffers import BufferType
 from stabgap_pl.data.sources import Images, Splits, load_images
-from stabgap_pl.data.stream import Replay, Stream, StreamLoader
+from stabgap_pl.data.stream import Plan, Replay, Stream, StreamLoader
 from stabgap_pl.data.tasks import TaskDataset, Tasks, class_groups, permutation_maps, rotation_maps
 from stabgap_pl.errors import InputError
 from stabgap_pl.limits import MAX_BATCH_SAMPLES, MAX_IMAGE_SIZE, MAX_STEPS, MAX_TASKS, check_count
@@ -43,6 +45,11 @@ class TaskStreamDataModule(LightningDataModule):
         root: Where torchvision's data sets are kept.
         image_size: The side to which a folder's images are resized.
         holdout: Share of the training images to set aside and evaluate on, in place of the test set.
+        replay_ratio: Old samples in a batch for each of its batch_size new ones. It takes the place of grow_batch.
+        buffer_type: The buffer is shared equally by the earlier tasks, or by the classes, or is a uniform sample.
+        epochs_per_task: Passes over each task's training images, in place of steps_per_task.
+        shuffle_classes: With class_split, let the seed decide which classes each task has.
+        normalize: Give each channel a mean of 0 and a standard deviation of 1 over the training images.
     """
 
     def __init__(
@@ -59,6 +66,11 @@ class TaskStreamDataModule(LightningDataModule):
         root: str = "~/.cache/stabgap",
         image_size: int = 32,
         holdout: float = 0.0,
+        replay_ratio: float | None = None,
+        buffer_type: BufferType = "per_task",
+        epochs_per_task: float | None = None,
+        shuffle_classes: bool = False,
+        normalize: bool = False,
     ) -> None:
         super().__init__()
         check_count("The number of data.rotations", len(rotations), most=MAX_TASKS)
@@ -73,33 +85,47 @@ class TaskStreamDataModule(LightningDataModule):
         check_count("data.image_size", image_size, most=MAX_IMAGE_SIZE)
         if not 0 <= holdout < 1:
             raise InputError(f"data.holdout is a share of the training images, from 0 to below 1; got {holdout}.")
+        for name, value in (("replay_ratio", replay_ratio), ("epochs_per_task", epochs_per_task)):
+            if value is not None and not 0 < value < math.inf:
+                raise InputError(f"data.{name} must be a number above 0, got {value}.")
+        if replay_ratio is not None:
+            check_count("data.replay_ratio x data.batch_size", round(replay_ratio * batch_size), most=MAX_BATCH_SAMPLES)
         spread = np.linspace(rotations[0], rotations[-1], self.num_tasks).tolist()
         self.rotations: list[float] = list(rotations) if self.num_tasks == len(rotations) else spread
-        self.steps_per_task = steps_per_task
-        self.batch_size = batch_size
+        self.plan = Plan(
+            steps_per_task, batch_size, replay, buffer_size, grow_batch, replay_ratio, buffer_type, epochs_per_task
+        )
         self.task_type = task_type
-        self.replay = replay
-        self.buffer_size = buffer_size
-        self.grow_batch = grow_batch
         self.dataset = dataset
         self.root = root
         self.image_size = image_size
         self.holdout = holdout
+        self.shuffle_classes = shuffle_classes
+        self.normalize = normalize
 
     @property
     def planned_updates(self) -> int:
         """The length of the whole run; it tells the callbacks a finished run from one stopped early."""
-        return self.num_tasks * self.steps_per_task
+        return self.planned_task_ends[-1]
 
-    @property
-    def planned_task_ends(self) -> range:
+    @cached_property
+    def planned_task_ends(self) -> list[int]:
         """Tells the evaluation that no task can end on any other step."""
-        return range(self.steps_per_task, self.planned_updates + 1, self.steps_per_task)
+        ends = self.plan.task_ends(self._sizes())
+        check_count("The number of steps in the run", ends[-1], most=MAX_STEPS)
+        return ends
 
     @property
     def current_task(self) -> int:
         """The task of the next update, from 1."""
-        return min(self._steps_done() // self.steps_per_task + 1, self.num_tasks)
+        return min(bisect_right(self.planned_task_ends, self._steps_done()) + 1, self.num_tasks)
+
+    @property
+    def task_classes(self) -> list[list[int]]:
+        if self.task_type != "class_split":
+            return [[*range(self.num_classes)]] * self.num_tasks
+        check_count("With class_split, data.num_tasks", self.num_tasks, most=self.num_classes)
+        return class_groups(self.num_classes, self.num_tasks, (given_seed() or 0) if self.shuffle_classes else None)
 
     @property
     def image_shape(self) -> tuple[int, ...]:
@@ -114,19 +140,21 @@ class TaskStreamDataModule(LightningDataModule):
             return [f"rotated {degrees:g}" for degrees in self.rotations]
         if self.task_type == "permuted":
             return ["original", *["permuted"] * (self.num_tasks - 1)]
-        return [f"classes {group[0]}-{group[-1]}" for group in self._class_groups()]
+        return [
+            f"classes {', '.join(map(str, group)) if self.shuffle_classes else f'{group[0]}-{group[-1]}'}"
+            for group in self.task_classes
+        ]
 
     def check_batches(self, trainer: Trainer | None) -> None:
-        labels = self._images["train"].labels
-        smallest = len(labels)
-        if self.task_type == "class_split":
-            smallest = min(int(torch.isin(labels, torch.tensor(group)).sum()) for group in self._class_groups())
-        if self.batch_size > smallest:
-            raise InputError(f"data.batch_size is {self.batch_size}, but a task has only {smallest} training images.")
+        plan, smallest = self.plan, min(self._sizes())
+        if plan.batch_size > smallest:
+            raise InputError(f"data.batch_size is {plan.batch_size}, but a task has only {smallest} training images.")
+        if plan.replay == "buffer" and plan.buffer_type == "class_balanced":
+            check_count("With class_balanced, data.buffer_size", plan.buffer_size, least=self.num_classes)
         parts = trainer.world_size * trainer.accumulate_grad_batches if trainer else 1
-        if self.batch_size % parts:
+        if plan.batch_size % parts or sum(plan.counts(1)) % parts:
             raise InputError(
-                f"data.batch_size ({self.batch_size}) must be a multiple of {parts}: "
+                f"data.batch_size ({plan.batch_size}), with and without replay, must be a multiple of {parts}: "
                 "each batch is split over the devices and trainer.accumulate_grad_batches."
             )
 
@@ -134,22 +162,21 @@ class TaskStreamDataModule(LightningDataModule):
         images = Images(*(tensor.to(device) for tensor in self._images[split]))
         _, height, width = self.image_shape
         if self.task_type == "permuted":
-            return Tasks(images, permutation_maps(self.num_tasks, height * width))
-        if self.task_type == "class_split":
-            return Tasks(images, rotation_maps([0] * self.num_tasks, height, width), self._class_groups())
-        return Tasks(images, rotation_maps(self.rotations, height, width))
-
-    def stream(self, tasks: Tasks, seed: int) -> Stream:
-        return Stream(tasks, self.steps_per_task, self.batch_size, seed, self.replay, self.buffer_size, self.grow_batch)
+            maps = permutation_maps(self.num_tasks, height * width)
+        else:
+            maps = rotation_maps(self.rotations if self.task_type == "rotated" else [0] * self.num_tasks, height, width)
+        return Tasks(images, maps, self.task_classes if self.task_type == "class_split" else None, self._moments)
 
     def train_dataloader(self) -> StreamLoader:
         trainer = self.trainer
         self.check_batches(trainer)
-        stream = self.stream(self.tasks("train", trainer.strategy.root_device if trainer else _CPU), given_seed() or 0)
+        tasks = self.tasks("train", trainer.strategy.root_device if trainer else _CPU)
+        #: That of the latest loader.
+        self.stream = Stream(tasks, self.plan, given_seed() or 0)
         if trainer is None:
-            return StreamLoader(stream, self._steps_done)
+            return StreamLoader(self.stream)
         return StreamLoader(
-            stream, self._steps_done, trainer.global_rank, trainer.world_size, trainer.accumulate_grad_batches
+            self.stream, self._steps_done, trainer.global_rank, trainer.world_size, trainer.accumulate_grad_batches
         )
 
     def eval_dataloader(self) -> list[DataLoader[tuple[Tensor, Tensor]]]:
@@ -173,9 +200,13 @@ class TaskStreamDataModule(LightningDataModule):
         tasks = self.tasks(split)
         return [DataLoader(TaskDataset(tasks, index), _TEST_BATCH_SIZE) for index in range(len(tasks))]
 
-    def _class_groups(self) -> list[list[int]]:
-        check_count("With class_split, data.num_tasks", self.num_tasks, most=self.num_classes)
-        return class_groups(self.num_classes, self.num_tasks)
+    @cached_property
+    def _moments(self) -> Tensor | None:
+        return self._images["train"].moments() if self.normalize else None
+
+    def _sizes(self) -> list[int]:
+        counts = self._images["train"].labels.bincount(minlength=self.num_classes)
+        return [int(counts[classes].sum()) for classes in self.task_classes]
 
     def _steps_done(self) -> int:
         return self.trainer.global_step if self.trainer else 0

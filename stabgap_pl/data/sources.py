@@ -35,6 +35,14 @@ class Images(NamedTuple):
     pixels: Tensor
     labels: Tensor
 
+    def moments(self) -> Tensor:
+        """The mean and the standard deviation of each channel, on a scale of 0 to 1. A constant channel gets 1."""
+        counts = torch.stack([channel.flatten().bincount(minlength=256) for channel in self.pixels.unbind(1)]).double()
+        shares, levels = counts / counts.sum(1, keepdim=True), torch.arange(256).double() / 255
+        mean = shares @ levels
+        deviation = (shares * (levels - mean[:, None]) ** 2).sum(1).sqrt()
+        return torch.stack([mean, deviation.where(deviation > 0, 1)]).float()
+
     def split_off(self, share: float, purpose: Purpose) -> tuple["Images", "Images"]:
         """The rest, and `share` of each class. The choice is the same for every seed, as a test set's is."""
         chosen = np.zeros(len(self.labels), bool)
@@ -103,13 +111,14 @@ class _VisibleImages(datasets.ImageFolder):  # type: ignore[misc]
         return classes, {name: label for label, name in enumerate(classes)}
 
 
-def _is_image(path: str) -> bool:
-    return datasets.folder.is_image_file(path) and not Path(path).name.startswith(".")
+def is_image(path: Path) -> bool:
+    """By its path within the data set."""
+    return datasets.folder.is_image_file(path.name) and not any(part.startswith(".") for part in path.parts)
 
 
 def _read_classes(folder: Path, size: int) -> tuple[Images, list[str]]:
     try:
-        found = _VisibleImages(folder, is_valid_file=_is_image)
+        found = _VisibleImages(folder, is_valid_file=lambda path: is_image(Path(path).relative_to(folder)))
     except (FileNotFoundError, ValueError) as error:
         raise InputError(f"{folder} needs a subfolder of images for each class: {error}") from error
     check_count(f"The number of classes in {folder}", len(found.classes), least=2)

@@ -1,14 +1,19 @@
 """The order in which training sees the samples."""
 
+from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from stabgap_pl.data.batch import Batch, Task
+from stabgap_pl.data.buffers import Buffer, BufferType, Ids
 from stabgap_pl.data.tasks import Tasks
+from stabgap_pl.errors import InputError
 from stabgap_pl.seeding import Purpose, generator
 
 Replay = Literal["joint", "buffer", "none"]
@@ -18,7 +23,7 @@ Replay = Literal["joint", "buffer", "none"]
 class _Passes:
     """Shuffle some samples, take batches, drop the remainder, shuffle again."""
 
-    samples: np.ndarray
+    samples: Ids
     batch_size: int
     shuffler: Callable[[int], np.random.Generator]
     device: torch.device
@@ -37,63 +42,118 @@ class _Passes:
         return self._order[position * self.batch_size : (position + 1) * self.batch_size]
 
 
-@dataclass
-class Stream:
-    """Every update's batch, as a pure function of the seed and the step: a resumed run needs no saved cursor.
+@dataclass(frozen=True)
+class Plan:
+    """How many samples each task's batches have, and for how many steps. See `TaskStreamDataModule`."""
 
-    With `joint` replay, task k trains on the union of tasks 1..k. With a `buffer`, 1/k of a batch is new, and
-    the rest comes from `buffer_size` stored samples that the earlier tasks share equally.
-    """
-
-    tasks: Tasks
     steps_per_task: int
     batch_size: int
-    seed: int
     replay: Replay = "joint"
     buffer_size: int = 0
     grow_batch: bool = True
-    _task_index: int = -1
-    _sources: list[_Passes] = field(default_factory=list)
+    replay_ratio: float | None = None
+    buffer_type: BufferType = "per_task"
+    epochs_per_task: float | None = None
+
+    @property
+    def mixes_tasks(self) -> bool:
+        """Whether batches are drawn from the union of the tasks, so that the number of old samples varies."""
+        return self.replay == "joint" and self.replay_ratio is None
+
+    def counts(self, task_index: int) -> tuple[int, int]:
+        """The new and the old samples in a batch.
+
+        >>> Plan(1, 100, "buffer").counts(2), Plan(1, 100, grow_batch=False).counts(2)
+        ((100, 200), (33, 67))
+        >>> Plan(1, 100, replay_ratio=0.5).counts(2)
+        (100, 50)
+        """
+        if self.replay == "none" or task_index == 0:
+            return self.batch_size, 0
+        if self.replay_ratio is not None:
+            return self.batch_size, round(self.replay_ratio * self.batch_size)
+        total = self.batch_size * (task_index + 1 if self.grow_batch else 1)
+        new = max(1, total // (task_index + 1))
+        return new, total - new
+
+    def task_ends(self, sizes: list[int]) -> list[int]:
+        """An epoch is a pass over the task's own samples, or over the union that its batches are drawn from."""
+        if self.epochs_per_task is None:
+            return [self.steps_per_task * task for task in range(1, len(sizes) + 1)]
+        passes = (
+            union // sum(self.counts(index)) if self.mixes_tasks else size // self.counts(index)[0]
+            for index, (size, union) in enumerate(zip(sizes, accumulate(sizes), strict=True))
+        )
+        return [*accumulate(max(1, round(self.epochs_per_task * steps)) for steps in passes)]
+
+
+class Stream:
+    """Every update's batch, as a pure function of the seed and the step: a resumed run needs no saved cursor."""
+
+    def __init__(self, tasks: Tasks, plan: Plan, seed: int) -> None:
+        self.tasks, self.plan, self.seed = tasks, plan, seed
+        self._switches = [0, *plan.task_ends(tasks.sizes)]
+        self._buffer = Buffer(tasks, plan.buffer_type, plan.buffer_size, seed)
+        self._task_index, self._sources = -1, list[_Passes]()
 
     def __len__(self) -> int:
-        return len(self.tasks) * self.steps_per_task
+        return self._switches[-1]
 
-    def batch(self, steps_done: int, part: int = 0, parts: int = 1) -> tuple[Tensor, Tensor]:
+    def steps_of(self, task: int) -> int:
+        return self._switches[task] - self._switches[task - 1]
+
+    def batch(self, steps_done: int, part: int = 0, parts: int = 1) -> Batch:
         """The batch of update `steps_done + 1`, or one of its equal `parts`."""
-        task_index, step_in_task = divmod(steps_done, self.steps_per_task)
+        task_index = bisect_right(self._switches, steps_done) - 1
         if task_index != self._task_index:
             self._task_index, self._sources = task_index, self._sources_of(task_index)
-        samples = torch.cat([source.batch(step_in_task) for source in self._sources])
-        return self.tasks.take(samples.view(parts, -1)[part])
+        step = steps_done - self._switches[task_index]
+        ids = torch.cat([source.batch(step) for source in self._sources]).view(parts, -1)[part]
+        is_old, sample_tasks = ids < self.tasks.starts[task_index], self.tasks.indices_of(ids).add_(1)
+        return Batch(*self.tasks.take(ids), task_index + 1, is_old, step, sample_tasks, ids)
+
+    def task(self, number: int, *, has_ended: bool = False) -> Task:
+        tasks, ids = self.tasks, np.arange(*self.tasks.starts[number - 1 : number + 1])
+        seed = generator(self.seed, Purpose.METHOD, number, int(has_ended)).integers(2**63)
+        return Task(
+            number=number,
+            is_last=number == len(tasks),
+            steps=self.steps_of(number),
+            classes=np.unique(tasks.labels_of(ids)).tolist(),
+            ids=torch.from_numpy(ids).to(tasks.device),
+            replayed_ids=torch.from_numpy(np.sort(self._replayed(number - 1))).to(tasks.device),
+            take=tasks.take,
+            generator=torch.Generator().manual_seed(int(seed)),
+        )
+
+    def _replayed(self, task_index: int) -> Ids:
+        if not self.plan.counts(task_index)[1]:
+            return np.arange(0)
+        return (
+            self._buffer.after(task_index) if self.plan.replay == "buffer" else np.arange(self.tasks.starts[task_index])
+        )
 
     def _sources_of(self, task_index: int) -> list[_Passes]:
-        def passes(samples: np.ndarray, size: int, purpose: Purpose = Purpose.BATCH_ORDER) -> _Passes:
+        def passes(samples: Ids, size: int, purpose: Purpose = Purpose.BATCH_ORDER) -> _Passes:
             return _Passes(samples, size, lambda n: generator(self.seed, purpose, task_index, n), self.tasks.device)
 
-        start, end = self.tasks.starts[task_index : task_index + 2]
-        if self.replay == "none" or task_index == 0:
-            return [passes(np.arange(start, end), self.batch_size)]
-        total = self.batch_size * (task_index + 1 if self.grow_batch else 1)
-        if self.replay == "joint":
-            return [passes(np.arange(end), total)]
-        new = max(1, total // (task_index + 1))
-        return [passes(np.arange(start, end), new), passes(self._buffer(task_index), total - new, Purpose.REPLAY_ORDER)]
-
-    def _buffer(self, earlier_tasks: int) -> np.ndarray:
-        """Each task keeps the start of one shuffle of its samples, so what the buffer drops never returns."""
-        share = self.buffer_size // earlier_tasks
-        orders = (
-            generator(self.seed, Purpose.BUFFER, i).permutation(self.tasks.sizes[i]) for i in range(earlier_tasks)
-        )
-        return np.concatenate([start + order[:share] for start, order in zip(self.tasks.starts, orders, strict=False)])
+        (start, end), (new, old) = self.tasks.starts[task_index : task_index + 2], self.plan.counts(task_index)
+        if self.plan.mixes_tasks:
+            return [passes(np.arange(end), new + old)]
+        replayed = [passes(self._replayed(task_index), old, Purpose.REPLAY_ORDER)] if old else []
+        return [passes(np.arange(start, end), new), *replayed]
 
 
 @dataclass
 class StreamLoader:
-    """One process's share of a stream, from the first update that is not done yet."""
+    """One process's share of a stream, from the first update that is not done yet.
+
+    Attributes:
+        steps_done: Asks the Trainer. Without one, the stream starts from its beginning.
+    """
 
     stream: Stream
-    steps_done: Callable[[], int]
+    steps_done: Callable[[], int] | None = None
     rank: int = 0
     world_size: int = 1
     accumulated_batches: int = 1
@@ -101,8 +161,13 @@ class StreamLoader:
     def __len__(self) -> int:
         return len(self.stream) * self.accumulated_batches
 
-    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
+    def __iter__(self) -> Iterator[Batch]:
         parts = self.world_size * self.accumulated_batches
-        for step in range(self.steps_done(), len(self.stream)):
+        for step in range(self.steps_done() if self.steps_done else 0, len(self.stream)):
+            if self.steps_done and (counted := self.steps_done()) != step:  # the tasks would switch at other steps
+                raise InputError(
+                    f"Lightning has counted {counted} optimizer steps in {step} batches, but this stream needs one for "
+                    "each. Step any further optimizer as `optimizer.optimizer.step()`, which is not counted."
+                )
             for part in range(self.rank, parts, self.world_size):
                 yield self.stream.batch(step, part, parts)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 from torch.utils.data import Dataset
@@ -31,12 +32,14 @@ def permutation_maps(count: int, pixels: int) -> Tensor:
     return torch.from_numpy(np.stack([np.arange(pixels), *orders])) + 1
 
 
-def class_groups(num_classes: int, count: int) -> list[list[int]]:
-    """
+def class_groups(num_classes: int, count: int, seed: int | None = None) -> list[list[int]]:
+    """The classes in order, or shuffled by `seed`.
+
     >>> class_groups(10, 3)
     [[0, 1, 2, 3], [4, 5, 6], [7, 8, 9]]
     """
-    return [group.tolist() for group in np.array_split(np.arange(num_classes), count)]
+    order = np.arange(num_classes) if seed is None else generator(seed, Purpose.CLASS_ORDER).permutation(num_classes)
+    return [sorted(group.tolist()) for group in np.array_split(order, count)]
 
 
 class Tasks:
@@ -44,13 +47,17 @@ class Tasks:
 
     Args:
         classes: The classes of each task; None if every task has all images.
+        moments: The mean and the standard deviation of each channel, by which inputs are normalised.
     """
 
-    def __init__(self, images: Images, pixel_maps: Tensor, classes: list[list[int]] | None = None) -> None:
+    def __init__(
+        self, images: Images, pixel_maps: Tensor, classes: list[list[int]] | None = None, moments: Tensor | None = None
+    ) -> None:
         self.image_shape = images.pixels.shape[1:]
         self.device = images.pixels.device
         self._pixels, self._labels = functional.pad(images.pixels.flatten(2), (1, 0)), images.labels
         self._pixel_maps = pixel_maps.to(self.device)
+        self._moments = None if moments is None else moments.to(self.device)[..., None, None]
         self._members: Tensor | None = None
         self.sizes = [len(images.labels)] * len(pixel_maps)
         if classes is not None:
@@ -64,12 +71,24 @@ class Tasks:
         return len(self.sizes)
 
     def take(self, samples: Tensor) -> tuple[Tensor, Tensor]:
-        """The numbered samples as their tasks show them, scaled to 0..1, and their labels."""
-        task_indices = torch.bucketize(samples, self._ends, right=True)
-        rows = samples % len(self._labels) if self._members is None else self._members[samples]
-        maps = self._pixel_maps.index_select(0, task_indices).unsqueeze(1).expand(-1, self.image_shape[0], -1)
-        pixels = self._pixels.index_select(0, rows).gather(2, maps)
-        return pixels.view(-1, *self.image_shape).float().div_(255), self._labels[rows]
+        """The numbered samples as their tasks show them, scaled to 0..1 or normalised, and their labels."""
+        rows = self._rows(samples)
+        maps = self._pixel_maps.index_select(0, self.indices_of(samples)).unsqueeze(1)
+        pixels = self._pixels.index_select(0, rows).gather(2, maps.expand(-1, self.image_shape[0], -1))
+        inputs = pixels.view(-1, *self.image_shape).float().div_(255)
+        if self._moments is not None:
+            inputs.sub_(self._moments[0]).div_(self._moments[1])
+        return inputs, self._labels[rows]
+
+    def indices_of(self, samples: Tensor) -> Tensor:
+        """Each sample's task, counted from 0."""
+        return torch.bucketize(samples, self._ends, right=True)
+
+    def labels_of(self, samples: NDArray[np.int64]) -> NDArray[np.int64]:
+        return self._labels[self._rows(torch.from_numpy(samples).to(self.device))].cpu().numpy()
+
+    def _rows(self, samples: Tensor) -> Tensor:
+        return samples % len(self._labels) if self._members is None else self._members[samples]
 
 
 class TaskDataset(Dataset[tuple[Tensor, Tensor]]):

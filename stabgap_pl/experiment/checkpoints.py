@@ -1,10 +1,14 @@
 """Checkpoints from which a run goes on exactly as if it had not stopped."""
 
+import warnings
+from argparse import Namespace
+from collections import deque
 from dataclasses import dataclass
 from inspect import signature
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
@@ -39,9 +43,12 @@ class SavedRun:
         if not path.is_file():
             raise InputError(f"There is no checkpoint file {path}. A run keeps one in <folder>/{LAST_CHECKPOINT}.")
         try:
-            checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+            obstacle = _what_cannot_be_loaded(path)
+            checkpoint = obstacle or torch.load(path, map_location="cpu", weights_only=True)
         except Exception as error:  # torch raises many kinds for a damaged file
             raise InputError(f"Cannot read {path}: it is truncated, damaged or not a checkpoint.") from error
+        if obstacle:
+            raise InputError(obstacle)
         if not isinstance(checkpoint, dict) or _KEY not in checkpoint:
             raise InputError(f"{path} is not a checkpoint of `stabgap fit`.")
         state = formats.FIT.read(checkpoint[_KEY], path)
@@ -49,7 +56,8 @@ class SavedRun:
 
     def defaults(self, keep_callbacks: bool) -> dict[str, Any]:
         """The config, less what only told the last process when to stop, and what only another Lightning has."""
-        dropped = {"max_steps", "max_time"} | (set() if keep_callbacks else {"callbacks"})
+        dropped = {"max_time"} | (set() if keep_callbacks else {"callbacks"})
+        dropped |= set() if "class_path" in self.config["data"] else {"max_steps"}
         kept = signature(Trainer).parameters.keys() - dropped
         trainer = {key: value for key, value in self.config["trainer"].items() if key in kept}
         return self.config | {"trainer": trainer, "checkpoint": self.config["checkpoint"] | {"allow_edits": False}}
@@ -65,10 +73,10 @@ class SavedRun:
             )
         return {**setting, **self.contents, **{key: f"{self.contents[key]}+{now.get(key)}" for key in edited}}
 
-    def refuse_changes(self, config: dict[str, Any], keys: tuple[str, ...] = ("",)) -> None:
-        """Of the keys that start with one of `keys`."""
+    def refuse_changes(self, config: dict[str, Any], keys: tuple[str, ...] = ("",), but: tuple[str, ...] = ()) -> None:
+        """Of the keys that start with one of `keys`, and with none of `but`."""
         saved, now = (setting_of_config(one) | {_SEED: one[_SEED]} for one in (self.config, config))
-        changed = [key for key in differing_keys(saved, now) if key.startswith(keys)]
+        changed = [key for key in differing_keys(saved, now) if key.startswith(keys) and not key.startswith(but)]
         if changed:
             key = changed[0]
             more = f" ({len(changed) - 1} more keys differ)" if changed[1:] else ""
@@ -110,7 +118,9 @@ class LastCheckpoint(Checkpoint):
     def __init__(self, every_n_steps: int = 100, allow_edits: bool = False) -> None:
         check_count("checkpoint.every_n_steps", every_n_steps)
         self.every_n_steps, self.allow_edits = every_n_steps, allow_edits
-        self._step_before_batch = 0
+        #: Lightning cannot take up an ordinary loader in the middle of an epoch.
+        self.waits_for_epoch_end = False
+        self._step_before_batch, self._has_saved = 0, False
 
     def save_to(self, path: Path, evaluation: PerIterationEvalCallback) -> None:
         self._path, self._evaluation = path, evaluation
@@ -119,7 +129,12 @@ class LastCheckpoint(Checkpoint):
         self._step_before_batch = trainer.global_step
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
-        after_batch_end(trainer, lambda: self._save_if_due(trainer))
+        if not self.waits_for_epoch_end:
+            after_batch_end(trainer, lambda: self._save_if_due(trainer))
+
+    def on_train_epoch_end(self, trainer: Trainer, *_: Any) -> None:
+        if self.waits_for_epoch_end and not self._evaluation.monitor.diverged:
+            self._save(trainer)
 
     def _save_if_due(self, trainer: Trainer) -> None:
         # Only here is the state whole: an exception may fall between the optimizer and the scheduler.
@@ -134,5 +149,21 @@ class LastCheckpoint(Checkpoint):
         if trainer.is_global_zero:
             with replacing(self._path) as partial:
                 trainer.save_checkpoint(partial, weights_only=False)
+            if not self._has_saved and (obstacle := _what_cannot_be_loaded(current(self._path))):
+                warnings.warn(f"This run will not be able to resume. {obstacle}", stacklevel=1)
+            self._has_saved = True
         else:
             trainer.save_checkpoint(self._path, weights_only=False)  # takes part, but writes nothing
+
+
+def _what_cannot_be_loaded(path: Path) -> str | None:
+    """Only plain data is loaded. That takes in what schedulers, callbacks and hyperparameters commonly hold."""
+    numbers = [type(np.dtype(code)) for code in np.typecodes["AllFloat"] + np.typecodes["AllInteger"] + "?"]
+    arrays: list[Any] = [np.dtype, np.ndarray, np.float64(0).__reduce__()[0], np.zeros(0).__reduce__()[0]]
+    torch.serialization.add_safe_globals([*numbers, *arrays, type(Path()), Namespace, deque, range])
+    if found := torch.serialization.get_unsafe_globals_in_checkpoint(path):
+        return (
+            f"{path} holds a {min(found)}, which is not safe to load. Keep to tensors, numbers, text, lists and dicts "
+            "in state_dict() and in save_hyperparameters()."
+        )
+    return None

@@ -3,27 +3,24 @@
 import json
 import logging
 import math
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, Literal
 
 import lightning
 import torch
 import yaml
-from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.callbacks import Checkpoint, ProgressBar
+from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint, DeviceStatsMonitor, LearningRateMonitor, ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from stabgap_pl.data.datamodule import TaskStreamDataModule
-from stabgap_pl.errors import InputError
+from stabgap_pl.errors import InputError, as_input_error
 from stabgap_pl.experiment import machine
 from stabgap_pl.experiment.checkpoints import ExactResume, LastCheckpoint
 from stabgap_pl.experiment.fingerprints import identify, loading_afresh
-from stabgap_pl.experiment.look_ahead import look_ahead, names_other_optimizer
-from stabgap_pl.experiment.parser import ShortErrorParser, add_experiment_arguments
+from stabgap_pl.experiment.look_ahead import last_arguments, look_ahead, names_class, names_other_optimizer
+from stabgap_pl.experiment.parser import ShortErrorParser, add_callback_arguments, set_classifier_defaults
 from stabgap_pl.experiment.progress import RunProgressBar
+from stabgap_pl.experiment.user_code import find_user_modules
 from stabgap_pl.integrations.lightning.evaluation import PerIterationEvalCallback
 from stabgap_pl.integrations.lightning.gap_metrics import GapMetricsCallback
 from stabgap_pl.integrations.lightning.weight_average import WeightAverageCallback
@@ -31,6 +28,7 @@ from stabgap_pl.limits import check_count
 from stabgap_pl.recipes.classifier import Classifier
 
 _QUIET: dict[str, Any] = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+_SAVE_OR_SHOW = (Checkpoint, ProgressBar, LearningRateMonitor, DeviceStatsMonitor)
 _DESCRIPTIONS = {
     "fit": (
         "Train on rotated MNIST and measure the stability gap. With no arguments this is the thesis's baseline. "
@@ -46,8 +44,8 @@ _DESCRIPTIONS = {
 class Experiment(LightningCLI):
     """A parsed config and the module, datamodule, callbacks and Trainer made from it."""
 
-    model: Classifier
-    datamodule: TaskStreamDataModule
+    model: LightningModule
+    datamodule: LightningDataModule
     evaluation: PerIterationEvalCallback
     gaps: GapMetricsCallback
     average: WeightAverageCallback
@@ -70,13 +68,14 @@ class Experiment(LightningCLI):
         self.command, self._headless = command, headless
         self._given, self.saved_run = look_ahead(args, base or {})
         args = [f"--config={json.dumps(base, default=str)}", *args] if base else args
+        own_module, own_data = (names_class(section, self._given, self.saved_run) for section in ("model", "data"))
         super().__init__(
-            Classifier,
-            TaskStreamDataModule,
-            args=args,
+            None if own_module else Classifier,
+            None if own_data else TaskStreamDataModule,
+            args=args if own_data else [*args, *last_arguments(self._given)],
             run=False,
             save_config_callback=None,
-            auto_configure_optimizers=False,
+            auto_configure_optimizers=own_module,
             parser_kwargs={
                 "prog": f"stabgap {command}",
                 "description": _DESCRIPTIONS[command],
@@ -85,6 +84,16 @@ class Experiment(LightningCLI):
             },
             trainer_defaults={"devices": 1, "enable_model_summary": False},
         )
+
+    @property
+    def classifier(self) -> Classifier | None:
+        """The module, if it is stabgap's or a subclass of it."""
+        return self.model if isinstance(self.model, Classifier) else None
+
+    @property
+    def stream(self) -> TaskStreamDataModule | None:
+        """The datamodule, if it is stabgap's or a subclass of it."""
+        return self.datamodule if isinstance(self.datamodule, TaskStreamDataModule) else None
 
     @property
     def uses_default_logger(self) -> bool:
@@ -104,9 +113,11 @@ class Experiment(LightningCLI):
 
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         # In this order so that --help opens with the experiment's keys, not with the Trainer's forty.
-        parser.add_lightning_class_args(Classifier, "model")
-        parser.add_lightning_class_args(TaskStreamDataModule, "data")
-        add_experiment_arguments(parser, names_other_optimizer(self._given))
+        parser.add_lightning_class_args(self.model_class or LightningModule, "model", self.subclass_mode_model)
+        parser.add_lightning_class_args(self.datamodule_class or LightningDataModule, "data", self.subclass_mode_data)
+        add_callback_arguments(parser)
+        if not self.subclass_mode_model:
+            set_classifier_defaults(parser, names_other_optimizer(self._given))
         parser.add_lightning_class_args(Trainer, "trainer")
         parser.set_defaults({f"trainer.{key}": value for key, value in self.trainer_defaults.items()})
 
@@ -150,30 +161,33 @@ class Experiment(LightningCLI):
 
     def _fit_arguments(self, given: dict[str, Any]) -> dict[str, Any]:
         if self.saved_run is not None:
-            self.saved_run.refuse_changes(self.settings)
+            self.saved_run.refuse_changes(self.settings, but=("trainer.max_",) if self.stream else ())
             self.setting = self.saved_run.continued_as(self.setting, self.last_checkpoint.allow_edits)
         self.evaluation.options.setting = self.setting
-        planned = self.datamodule.planned_updates
         shown = {"logger": False if self.uses_default_logger else given["logger"]}  # ours needs the run's folder
-        return (_QUIET if self._headless else shown) | {
-            "callbacks": self._fit_callbacks(),
-            # No epoch limit: a run stopped early has ended its epoch, and its resume would train nothing.
-            "max_epochs": -1,
-            "max_steps": planned if given["max_steps"] == -1 else min(given["max_steps"], planned),
-        }
+        arguments = (_QUIET if self._headless else shown) | {"callbacks": self._fit_callbacks()}
+        if self.stream is None:
+            self.last_checkpoint.waits_for_epoch_end = True
+            return arguments
+        planned = self.stream.planned_updates
+        # No epoch limit: a run stopped early has ended its epoch, and its resume would train nothing.
+        steps = planned if given["max_steps"] == -1 else min(given["max_steps"], planned)
+        return arguments | {"max_epochs": -1, "max_steps": steps}
 
     def _fill_in_data_sizes(self) -> None:
-        """Any network's `input_size`, `input_shape` and `num_classes` follow from the data, if left null."""
+        """A model's `input_size`, `input_shape` and `num_classes` follow from our data, if left null."""
+        if self.subclass_mode_data:
+            return
         data = TaskStreamDataModule(**self.settings["data"])
         sizes = {
             "input_shape": data.image_shape,
             "input_size": math.prod(data.image_shape),
             "num_classes": data.num_classes,
         }
-        init_args = self.config.model.network.get("init_args", {})
-        for name, size in sizes.items():
-            if name in init_args and init_args[name] is None:
-                init_args[name] = size
+        model = self.config.model
+        for key in model.keys():  # noqa: SIM118  # a Namespace, whose keys are dotted
+            if model[key] is None and key.rpartition(".")[2] in sizes and not key.startswith(("optimizer", "lr_sch")):
+                model[key] = sizes[key.rpartition(".")[2]]
 
     def _fit_callbacks(self) -> list[Callback]:
         given = self.config_init["trainer"]
@@ -181,9 +195,10 @@ class Experiment(LightningCLI):
         resume = ExactResume(self.settings, self.setting)
         callbacks = [self.evaluation, self.gaps, self.config_init["scheduler_reset"], resume]
         callbacks += [] if self.average.decay is None else [self.average]
+        callbacks += [OneEpochCheck()] if self.stream and not self.classifier else []
         callbacks += extra if isinstance(extra, list) else [extra]
         if self._headless:
-            return [callback for callback in callbacks if not isinstance(callback, Checkpoint | ProgressBar)]
+            return [callback for callback in callbacks if not isinstance(callback, _SAVE_OR_SHOW)]
         if given["enable_checkpointing"] is not False:
             callbacks.append(self.last_checkpoint)
         if given["enable_progress_bar"] is not False and not any(isinstance(cb, ProgressBar) for cb in callbacks):
@@ -191,18 +206,12 @@ class Experiment(LightningCLI):
         return callbacks
 
 
-def find_user_modules() -> None:
-    """Let a class path name a file in the working folder. It comes last, so it cannot shadow a package."""
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
+class OneEpochCheck(Callback):
+    """For the user's own module on our stream."""
 
-
-@contextmanager
-def as_input_error(subject: str) -> Iterator[None]:
-    """Report whatever code named in a config raises as a fault of that config."""
-    try:
-        yield
-    except InputError:
-        raise
-    except Exception as error:
-        raise InputError(f"{subject}: {' '.join(str(error).split())[:400] or type(error).__name__}") from error
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if pl_module.automatic_optimization and any(one.interval == "epoch" for one in trainer.lr_scheduler_configs):
+            raise InputError(
+                "stabgap's stream is one epoch, so this LR scheduler would never step. Have configure_optimizers give "
+                'it "interval": "step".'
+            )

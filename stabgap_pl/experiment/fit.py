@@ -11,6 +11,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities import rank_zero_only
 
 from stabgap_pl.core.checks import describe_device
+from stabgap_pl.errors import InputError
 from stabgap_pl.experiment.checkpoints import LAST_CHECKPOINT
 from stabgap_pl.experiment.cli import Experiment
 from stabgap_pl.experiment.folders import open_folder
@@ -53,7 +54,12 @@ def train(experiment: Experiment) -> None:
         # Lightning cannot see that the stream resumes exactly, that every step is logged, or its own use of torch.
         for message in ("You're resuming from a checkpoint", "The number of training batches", ".*LeafSpec"):
             warnings.filterwarnings("ignore", message)
-        experiment.trainer.fit(experiment.model, datamodule=experiment.datamodule, ckpt_path=ckpt_path)
+        try:
+            experiment.trainer.fit(experiment.model, datamodule=experiment.datamodule, ckpt_path=ckpt_path)
+        except RuntimeError as error:
+            if ckpt_path and not experiment.trainer.global_step and "in loading state_dict" in str(error):
+                raise InputError(f"{ckpt_path} does not fit the model: {' '.join(str(error).split()):.300}") from error
+            raise
 
 
 def _present(experiment: Experiment, folder: Path) -> None:
@@ -64,9 +70,10 @@ def _present(experiment: Experiment, folder: Path) -> None:
     save_run_figure(experiment.evaluation.curves, summary["gaps"], folder / "curves.png")
     if experiment.average.decay is not None and summary["status"] != "diverged":
         with experiment.average.applied(experiment.model):
-            torch.save(experiment.model.network.state_dict(), folder / "averaged_network.pt")
+            network = experiment.classifier.network if experiment.classifier else experiment.model
+            torch.save(network.state_dict(), folder / "averaged_network.pt")
     print(f"\n{summary_text(summary, _MOST_GAPS_PRINTED)}")
-    if summary["status"] == "running":
+    if summary["status"] == "running" and experiment.stream:
         print(_how_to_resume(folder))
     print(f"\ncurves.png, curves.csv, metrics.json and config.yaml are in {for_shell(folder)}")
 
@@ -74,12 +81,13 @@ def _present(experiment: Experiment, folder: Path) -> None:
 def _log_hyperparameters(experiment: Experiment, summary: dict[str, Any]) -> None:
     settings: dict[str, Any] = setting_of_config(experiment.settings)
     parameters = {key.replace(".init_args", ""): value for key, value in settings.items()}
-    parameters |= {  # the tab opens with the first five columns, and capitals sort first
-        "LR": settings.get("model.optimizer.init_args.lr"),
-        "Optimizer": settings.get("model.optimizer.class_path", "").rpartition(".")[2],
-        "Schedule": settings.get("model.lr_scheduler.class_path", "constant").rpartition(".")[2],
-        "Seed": experiment.settings["seed_everything"],
-    }
+    parameters["Seed"] = experiment.settings["seed_everything"]  # the tab opens with five columns; capitals sort first
+    if "model.optimizer.class_path" in settings:
+        parameters |= {
+            "LR": settings.get("model.optimizer.init_args.lr"),
+            "Optimizer": settings["model.optimizer.class_path"].rpartition(".")[2],
+            "Schedule": settings.get("model.lr_scheduler.class_path", "constant").rpartition(".")[2],
+        }
     metrics = {f"hparams/{name}": summary[name] for name in RUN_METRICS if summary[name] is not None}
     for logger in experiment.trainer.loggers:
         if isinstance(logger, TensorBoardLogger):

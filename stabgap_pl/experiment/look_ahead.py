@@ -14,6 +14,8 @@ from stabgap_pl.storage.configs import flatten, read_config, with_named_configs
 
 Given = dict[str, list[Any]]
 
+_STEPS, _EPOCHS = "data.steps_per_task", "data.epochs_per_task"
+
 
 def look_ahead(args: list[str], base: dict[str, Any]) -> tuple[Given, SavedRun | None]:
     """Every value that the user gives each key, and the checkpoint."""
@@ -28,11 +30,24 @@ def look_ahead(args: list[str], base: dict[str, Any]) -> tuple[Given, SavedRun |
         if argument.startswith("--"):
             configs.append(with_named_configs({key: _parsed(value if has_value else following)}, Path()))
     given: Given = defaultdict(list)
-    for config in configs:
-        for key, value in flatten(config, depth=3).items():
+    for config in (flatten(config, depth=3) for config in configs):
+        if _STEPS in config and _EPOCHS not in config:  # of these two lengths, the later one wins
+            given[_EPOCHS].append(None)
+        for key, value in config.items():
             given[key].append(value)
     ckpt_path = given.get("ckpt_path", [None])[-1] if known.ckpt_path is None else known.ckpt_path
     return given, None if ckpt_path in (None, "null") else SavedRun.read(Path(str(ckpt_path)).expanduser())
+
+
+def last_arguments(given: Given) -> list[str]:
+    """What follows from the others, and must come after them."""
+    return [f"--{_EPOCHS}=null"] if given.get(_EPOCHS, [0])[-1] is None else []
+
+
+def names_class(section: str, given: Given, saved: SavedRun | None) -> bool:
+    """Whether `model` or `data` is a class of the user's choice."""
+    is_named = f"{section}.class_path" in given or any(isinstance(value, str) for value in given.get(section, ()))
+    return is_named or (saved is not None and "class_path" in saved.config[section])
 
 
 def names_other_optimizer(given: Given) -> bool:

@@ -19,11 +19,7 @@ from stabgap_pl.integrations.lightning.weight_average import WeightAverageCallba
 from stabgap_pl.recipes.classifier import THESIS_LR
 from stabgap_pl.storage.configs import CONFIG_ENCODING
 
-_FOR_OTHER_MODELS = (
-    *("eval_sets", "predict_fn", "metric", "task_fn", "dirpath"),
-    *("name", "higher_is_better", "percent", "allow_new_module", "evaluation"),
-    *("ignore_index", "pretrained_tasks", "num_tasks", "setting", "run_seed"),
-)
+_NOT_IN_A_CONFIG = {"eval_sets", "dirpath", "allow_new_module", "evaluation", "setting", "run_seed"}
 CALLBACK_SECTIONS = {
     "eval": PerIterationEvalCallback,
     "gap": GapMetricsCallback,
@@ -80,15 +76,19 @@ class ShortErrorParser(LightningArgumentParser):
         return f". Did you mean {close[0]}?" if close else ". `--print_config` lists the keys."
 
 
-def add_experiment_arguments(parser: LightningArgumentParser, names_other_optimizer: bool) -> None:
+def add_callback_arguments(parser: LightningArgumentParser) -> None:
     for section, callback in CALLBACK_SECTIONS.items():
-        parser.add_class_arguments(callback, section, skip={*_FOR_OTHER_MODELS})
+        skip = _NOT_IN_A_CONFIG | (set() if section == "eval" else {"task_fn"})  # one serves all
+        parser.add_class_arguments(callback, section, skip={*skip})
     parser.add_argument("--ckpt_path", type=str | None, help="Checkpoint to resume or test; its config is the default.")
+    parser.set_defaults({"ema.decay": None})
+
+
+def set_classifier_defaults(parser: LightningArgumentParser, names_other_optimizer: bool) -> None:
     # A default LR would be handed on to whichever optimizer the user names, and 0.2 ruins Adam.
     init_args = {} if names_other_optimizer else {"lr": THESIS_LR}
     parser.set_defaults(
         {
-            "ema.decay": None,
             "model.network": {"class_path": "stabgap_pl.MLP"},
             "model.optimizer": {"class_path": "torch.optim.SGD", "init_args": init_args},
         }

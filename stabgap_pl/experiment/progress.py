@@ -11,6 +11,8 @@ from tqdm import tqdm
 from stabgap_pl.integrations.lightning.evaluation import PerIterationEvalCallback
 from stabgap_pl.integrations.lightning.internals import after_batch_end
 
+_WITH_TOTAL = "{desc}|{bar}| {n_fmt}/{total_fmt}, {remaining} left"
+_WITHOUT_TOTAL = "{desc} step {n_fmt}, {elapsed}"
 _MOST_ACCURACIES = 4
 _SECONDS_BETWEEN_LINES_IN_A_LOG = 10
 
@@ -33,9 +35,9 @@ class RunProgressBar(ProgressBar):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._enabled:
             self._bar = tqdm(
-                total=trainer.max_steps,
+                total=trainer.max_steps if trainer.max_steps > 0 else None,
                 initial=trainer.global_step,
-                bar_format="{desc}|{bar}| {n_fmt}/{total_fmt}, {remaining} left",
+                bar_format=_WITH_TOTAL if trainer.max_steps > 0 else _WITHOUT_TOTAL,
                 dynamic_ncols=True,
                 mininterval=0.2 if sys.stderr.isatty() else _SECONDS_BETWEEN_LINES_IN_A_LOG,
             )
@@ -61,9 +63,12 @@ class RunProgressBar(ProgressBar):
 
     def _status(self) -> str:
         record = self._evaluation.monitor.record
-        scores = record.scores()
-        cells = ["   -" if math.isnan(score) else f"{score:4.1f}" for score in scores]
+        scores, measure = record.scores(), record.measures[""]
+        cells = [
+            "   -" if math.isnan(score) else format(score, "4.1f" if measure.percent else ".3g") for score in scores
+        ]
         if len(cells) > _MOST_ACCURACIES:  # the first task and the latest ones
             last = max(record.task, _MOST_ACCURACIES)
             cells = [cells[0], "..", *cells[last - _MOST_ACCURACIES + 1 : last]]
-        return f"task {record.task}/{len(scores)}  lr {record.lr:<6.3g} acc {' '.join(cells)} "
+        name = "acc" if measure.name == "accuracy" else measure.name
+        return f"task {record.task}/{len(scores)}  lr {record.lr:<6.3g} {name} {' '.join(cells)} "

@@ -14,28 +14,46 @@ from stabgap_pl.recipes.classifier import Classifier
 from stabgap_pl.storage.configs import flatten
 
 
-def unused_keys(config: Mapping[str, Any], model: Classifier) -> dict[str, str]:
-    """Why each has no effect, by its name without `init_args`."""
+def unused_keys(config: Mapping[str, Any], model: Classifier | None) -> dict[str, str]:
+    """Why each has no effect, by its name without `init_args`. Nothing is known of the user's own classes."""
     flat = {key.replace(".init_args", ""): value for key, value in flatten(config).items()}
-    replaced, watches = _what_the_scheduler_does(model)
-    is_cyclic = str(flat.get("model.lr_scheduler.class_path")).endswith(".CyclicLR")
     is_unused = {
-        ("data.buffer_size", "data.replay is not buffer"): flat["data.replay"] != "buffer",
-        ("data.grow_batch", "data.replay is none"): flat["data.replay"] == "none",
+        ("eval.dense_steps", "eval.every_n_steps is 1"): flat["eval.every_n_steps"] == 1,
+        ("eval.resample", "eval.num_samples is null"): flat["eval.num_samples"] is None,
+        **({} if "data.class_path" in flat else _of_the_stream(flat)),
+        **({} if model is None else _of_the_schedule(flat, model)),
+    }
+    return dict(pair for pair, holds in is_unused.items() if holds)
+
+
+def _of_the_stream(flat: Mapping[str, Any]) -> dict[tuple[str, str], bool]:
+    replay, splits_classes = flat["data.replay"], flat["data.task_type"] == "class_split"
+    return {
+        ("data.buffer_size", "data.replay is not buffer"): replay != "buffer",
+        ("data.buffer_type", "data.replay is not buffer"): replay != "buffer",
+        ("data.replay_ratio", "data.replay is none"): replay == "none",
+        ("data.grow_batch", "data.replay is none"): replay == "none",
+        ("data.grow_batch", "data.replay_ratio is given"): flat["data.replay_ratio"] is not None,
+        ("data.steps_per_task", "data.epochs_per_task is given"): flat["data.epochs_per_task"] is not None,
+        ("data.shuffle_classes", "data.task_type is not class_split"): not splits_classes,
+        ("eval.task_incremental", "every task has all classes"): not splits_classes,
         ("data.image_size", "data.dataset is no folder"): not image_folder(flat["data.dataset"], Path.cwd()),
         ("data.rotations", "data.num_tasks is given, and the tasks are not rotated"): (
             flat["data.task_type"] != "rotated" and flat["data.num_tasks"] is not None
         ),
-        ("eval.dense_steps", "eval.every_n_steps is 1"): flat["eval.every_n_steps"] == 1,
-        ("eval.resample", "eval.num_samples is null"): flat["eval.num_samples"] is None,
+    }
+
+
+def _of_the_schedule(flat: Mapping[str, Any], model: Classifier) -> dict[tuple[str, str], bool]:
+    replaced, watches = _what_the_scheduler_does(model)
+    is_cyclic = str(flat.get("model.lr_scheduler.class_path")).endswith(".CyclicLR")
+    return {
         ("model.monitor", "the scheduler watches nothing"): not watches,
         ("model.lr_scheduler.gamma", "CyclicLR's mode is not exp_range"): (
             is_cyclic and flat["model.lr_scheduler.mode"] != "exp_range"
         ),
         ("scheduler_reset.enabled", "there is no scheduler"): model.make_scheduler is None,
-    }
-    return dict(pair for pair, holds in is_unused.items() if holds) | {
-        f"model.optimizer.{key}": "model.lr_scheduler replaces it with values of its own" for key in replaced
+        **{(f"model.optimizer.{key}", "model.lr_scheduler replaces it with its own"): True for key in replaced},
     }
 
 

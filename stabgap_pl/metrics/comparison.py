@@ -1,6 +1,5 @@
 """Whether two settings differ by more than their seeds do."""
 
-import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,13 +8,14 @@ from statistics import fmean
 import numpy as np
 
 SIGNIFICANCE = 0.05
+_ROUNDING = 1e-12
 
 Sample = Sequence[tuple[int | None, float]]  # each run's seed, if known, and its value
 
 
 @dataclass(frozen=True)
 class Difference:
-    """A difference of means, with its 95% interval and p-value if each side has two runs. `pairs` is 0 for Welch's."""
+    """A difference of means, with its 95% interval and p-value if the runs have a spread. `pairs` is 0 for Welch's."""
 
     mean: float
     pairs: int
@@ -39,16 +39,17 @@ def difference(first: Sample, second: Sample) -> Difference:
     ours = [own[seed] for seed in shared] if is_paired else [value for _, value in first]
     theirs = [other[seed] for seed in shared] if is_paired else [value for _, value in second]
     mean, pairs = fmean(ours) - fmean(theirs), len(shared) if is_paired else 0
-    if min(len(ours), len(theirs)) < 2:
+    if min(len(ours), len(theirs)) < 2 or not (_varies(ours) or _varies(theirs)):  # seeds may change nothing
         return Difference(mean, pairs)
+    if is_paired and not _varies(np.subtract(ours, theirs).tolist()):
+        # Scores are discrete, so a few differences can tie by chance. t would be infinite; the sign test is exact.
+        return Difference(mean, pairs, mean, mean, 2.0 ** (1 - pairs) if abs(mean) > _ROUNDING else 1.0)
     from scipy import stats  # late, as it takes longer to import than a small report does to write
 
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # about values that are all equal
         test = stats.ttest_rel(ours, theirs) if is_paired else stats.ttest_ind(ours, theirs, equal_var=False)
         low, high = map(float, test.confidence_interval(1 - SIGNIFICANCE))
-    if math.isnan(low):  # nothing varies
-        low = high = mean
-    return Difference(mean, pairs, low, high, 1.0 if math.isnan(test.pvalue) else float(test.pvalue))
+    return Difference(mean, pairs, low, high, float(test.pvalue))
 
 
 def holm(p_values: Sequence[float], tests: int) -> list[float]:
@@ -63,6 +64,10 @@ def holm(p_values: Sequence[float], tests: int) -> list[float]:
     corrected = np.empty(len(p_values))
     corrected[order] = np.maximum.accumulate(np.array(p_values)[order] * (tests - np.arange(len(order))))
     return [min(1.0, float(p)) for p in corrected]
+
+
+def _varies(values: list[float]) -> bool:
+    return max(values) - min(values) > _ROUNDING
 
 
 def _by_seed(sample: Sample) -> dict[int, float]:

@@ -1,6 +1,6 @@
 """The LightningModule of the shipped experiment."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, cast
 
@@ -11,9 +11,13 @@ from torch.nn import functional
 from torch.optim import SGD, Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from stabgap_pl.core.task_masks import masked
 from stabgap_pl.core.torch_internals import runs_only
+from stabgap_pl.data.batch import Batch
 from stabgap_pl.errors import InputError
 from stabgap_pl.integrations.lightning.internals import after_batch_end
+from stabgap_pl.methods import Method
+from stabgap_pl.recipes.method_hooks import MethodHooks
 
 TRAIN_LOSS = "train_loss"
 THESIS_LR = 0.2
@@ -21,7 +25,7 @@ _THESIS_OPTIMIZER = partial(SGD, lr=THESIS_LR)
 
 
 class Classifier(LightningModule):
-    """Trains any network with cross-entropy.
+    """Trains any network with any method.
 
     Args:
         network: Maps a batch of images to logits.
@@ -29,6 +33,7 @@ class Classifier(LightningModule):
         lr_scheduler: Any torch scheduler, stepped after every update; null keeps the LR constant.
         monitor: What a plateau scheduler watches: train_loss, or with mode max one of accuracy/current_task,
             accuracy/seen_tasks and accuracy/task_1, ... (these let the test images steer training).
+        method: Decides the loss, and may act at other points of training. Null is plain cross-entropy.
     """
 
     def __init__(
@@ -37,12 +42,16 @@ class Classifier(LightningModule):
         optimizer: Callable[[Iterable[Any]], Optimizer] = _THESIS_OPTIMIZER,
         lr_scheduler: Callable[[Optimizer], LRScheduler] | None = None,
         monitor: str = TRAIN_LOSS,
+        method: Method | None = None,
     ) -> None:
         super().__init__()
         self.network = network
         self.make_optimizer = optimizer
         self.make_scheduler = lr_scheduler
         self.monitor = monitor
+        self.method_hooks = None if method is None else MethodHooks(method, network)
+        #: If set, `test_step` lets only each task's own classes compete.
+        self.task_classes: Sequence[Sequence[int]] | None = None
 
     @property
     def relu_layers(self) -> list[nn.Linear] | None:
@@ -54,13 +63,16 @@ class Classifier(LightningModule):
         logits: Tensor = self.network(images)
         return logits
 
-    def training_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> Tensor:
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        if self.method_hooks is not None:
+            return self.method_hooks.loss(batch)
         images, labels = batch
         return functional.cross_entropy(self(images), labels)
 
     def test_step(self, batch: tuple[Tensor, Tensor], batch_idx: int, dataloader_idx: int = 0) -> None:
         images, labels = batch
-        accuracy = 100 * (self(images).argmax(1) == labels).float().mean()
+        logits = self(images) if self.task_classes is None else masked(self(images), self.task_classes[dataloader_idx])
+        accuracy = 100 * (logits.argmax(1) == labels).float().mean()
         self.log(f"test_accuracy/task_{dataloader_idx + 1}", accuracy, batch_size=len(labels), add_dataloader_idx=False)
 
     def configure_optimizers(self) -> Any:
@@ -71,7 +83,7 @@ class Classifier(LightningModule):
         return {"optimizer": optimizer, "lr_scheduler": schedule}
 
     def configure_callbacks(self) -> list[Callback]:
-        return [_PlateauStepper()] if self.make_scheduler else []
+        return [*filter(None, [self.method_hooks, _PlateauStepper() if self.make_scheduler else None])]
 
     def lr_scheduler_step(self, scheduler: Any, metric: Any) -> None:
         if not isinstance(scheduler, ReduceLROnPlateau):

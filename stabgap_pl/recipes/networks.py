@@ -80,6 +80,60 @@ class SmallCNN(nn.Sequential):
         )
 
 
+class SlimResNet18(nn.Sequential):
+    """ResNet-18 for small images with 20 base channels, as in Lopez-Paz and Ranzato's GEM (NeurIPS 2017).
+
+    Args:
+        input_shape: Channels, height and width; null for the data's, else MNIST's.
+        base_channels: Those of the first of the four stages. Each later one has twice as many, at half the size.
+        num_classes: Logits to return; null for the data's, else MNIST's.
+
+    >>> sum(weights.numel() for weights in SlimResNet18((3, 32, 32)).parameters())
+    1094750
+    """
+
+    def __init__(
+        self, input_shape: Sequence[int] | None = None, base_channels: int = 20, num_classes: int | None = None
+    ) -> None:
+        depth, classes = (input_shape or _MNIST_SHAPE)[0], num_classes or _MNIST_CLASSES
+        _check_sizes([depth, base_channels, classes], 2800 * base_channels**2 + 8 * base_channels * classes)
+        widths = [base_channels, *(base_channels * 2**stage for stage in range(4) for _ in range(2))]
+        super().__init__(
+            *_normalised_convolution(depth, base_channels, 3),
+            nn.ReLU(inplace=True),
+            *(_ResidualBlock(a, b) for a, b in pairwise(widths)),
+            _SpatialMean(),
+            nn.Linear(widths[-1], classes),
+        )
+
+
+class _ResidualBlock(nn.Module):
+    def __init__(self, before: int, after: int) -> None:
+        super().__init__()
+        stride = 1 if before == after else 2
+        self.layers = nn.Sequential(
+            *_normalised_convolution(before, after, 3, stride),
+            nn.ReLU(inplace=True),
+            *_normalised_convolution(after, after, 3),
+        )
+        self.shortcut = nn.Sequential(*(_normalised_convolution(before, after, 1, stride) if stride > 1 else ()))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        total: Tensor = self.layers(inputs) + self.shortcut(inputs)
+        return total.relu_()
+
+
+class _SpatialMean(nn.Module):
+    """Adaptive pooling has no deterministic gradient on CUDA."""
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return inputs.mean((2, 3))
+
+
+def _normalised_convolution(before: int, after: int, size: int, stride: int = 1) -> list[nn.Module]:
+    return [nn.Conv2d(before, after, size, stride, padding=size // 2, bias=False), nn.BatchNorm2d(after)]
+
+
 def _check_sizes(sizes: list[int], weights: int) -> None:
     for size in sizes:
         check_count("The size of each of the network's layers", size)

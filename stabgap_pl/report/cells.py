@@ -12,7 +12,11 @@ from stabgap_pl.metrics.registry import RUN_METRICS
 from stabgap_pl.metrics.statistics import enough_recovered
 from stabgap_pl.report.groups import Group
 
-BOUND_NOTE = "A figure after ≥ or ≤ is a bound, since some steps were not evaluated: a height is then a lower bound."
+BOUND_NOTE = (
+    "A figure after ≥ or ≤ is a bound, since some steps were not evaluated. Sustained heights, noise floors, times and "
+    "means over steps then also depend on which were."
+)
+_DIGITS_WITHOUT_A_SCALE = 4
 
 
 @dataclass(frozen=True)
@@ -40,8 +44,8 @@ class Cell:
         share = f" ({count}/{len(self.values)})" if count != len(self.values) and (count or self.is_time) else ""
         if mean is None:
             return f"-{share}"
-        spread = "" if deviation is None else f" ± {deviation:.{self.digits}f}"
-        return f"{self.bound}{mean:z.{self.digits}f}{spread}{share}"
+        spread = "" if deviation is None else f" ± {as_text(deviation, self.digits)}"
+        return f"{self.bound}{as_text(mean, self.digits)}{spread}{share}"
 
     def numbers(self, name: str) -> dict[str, float | None]:
         """The mean, the sample standard deviation and the number of runs that have the value, as CSV columns."""
@@ -52,7 +56,17 @@ class Cell:
 
 
 def digits_of(measure: Measure) -> int:
-    return 2 if measure.percent else 4
+    return 2 if measure.percent else _DIGITS_WITHOUT_A_SCALE
+
+
+def as_text(value: float, digits: int, sign: str = "") -> str:
+    """A loss may be small throughout, and would round to 0.
+
+    >>> as_text(0.00002, 2), as_text(0.00002, 4), as_text(0.2, 4, "+")
+    ('0.00', '2.00e-05', '+0.2000')
+    """
+    is_small = digits == _DIGITS_WITHOUT_A_SCALE and 1e-12 < abs(value) < 1e-3
+    return format(value, f"{sign}.2e" if is_small else f"{sign}z.{digits}f")
 
 
 def metric_cell(group: Group, name: str, measure: Measure) -> Cell:

@@ -43,10 +43,13 @@ def collect(paths: Sequence[Path], group_by: GroupBy = "setting") -> Collection:
             found.rank_by = found.rank_by or manifest["rank_by"]
     asked_for, sweep_runs = {run.folder for run in found.runs}, {folder / "runs" for folder in sweeps}
     plain: list[Run] = []
+    by_id = {run.metrics["run_id"]: run for run in found.runs if run.metrics.get("run_id")}
     for run in filter(None, (Run.read(folder) for folder in others if folder not in asked_for)):
         if run.folder.parent in sweep_runs:
             run.leave_out("outdated", "Its sweep last asked for other settings or seeds, or for other code or devices.")
-        (plain if run.metrics and run.status != "outdated" else found.strays).append(run)
+        elif original := by_id.get(run.metrics.get("run_id")):
+            run.leave_out("repeated", f"It is a copy of {original.folder}.")
+        (plain if run.metrics and run.status not in ("outdated", "repeated") else found.strays).append(run)
     groups, repeated = group_runs(plain, group_by)
     found.groups += groups
     found.strays += repeated

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from stabgap_pl.metrics.comparison import SIGNIFICANCE, Difference, Sample, difference, holm
 from stabgap_pl.metrics.registry import RUN_METRICS
-from stabgap_pl.report.cells import digits_of
+from stabgap_pl.report.cells import as_text, digits_of
 from stabgap_pl.report.groups import Group, left_out, ranked
 from stabgap_pl.report.study import Study
 from stabgap_pl.report.table import Table
@@ -54,11 +54,15 @@ def differences_table(study: Study, findings: Findings) -> Table:
         if finding is None:
             return "-"
         found, digits = finding.difference, _digits(study, name)
-        interval = "" if found.low is None else f" [{found.low:z.{digits}f}, {found.high:z.{digits}f}]"
-        return f"{found.mean:+z.{digits}f}{interval}{' *' if finding.is_real else ''}"
+        interval = (
+            ""
+            if found.low is None or found.high is None
+            else f" [{as_text(found.low, digits)}, {as_text(found.high, digits)}]"
+        )
+        return f"{as_text(found.mean, digits, '+')}{interval}{' *' if finding.is_real else ''}"
 
     rows = [
-        [study.names[group], *(cell(name, own.get(name)) for name in names), _test_of(own["mean_final_accuracy"])]
+        [study.names[group], *(cell(name, own.get(name)) for name in names), _test_of(own)]
         for group, own in findings.items()
     ]
     records = [
@@ -82,8 +86,8 @@ def verdicts(study: Study, findings: Findings) -> list[str]:
 
 def _verdict(study: Study, group: Group, findings: dict[str, Finding]) -> str:
     assert study.baseline is not None
-    if findings["mean_final_accuracy"].p_holm is None:
-        return "nothing can be told from chance, since that takes two runs on each side."
+    if all(finding.p_holm is None for finding in findings.values()):
+        return "nothing can be told from chance, since that takes two runs on each side, and runs that vary."
     are_bounds = max(group.max_spacing, study.baseline.max_spacing) > 1
     real, unclear = [], []
     for name in (name for name in headline_metrics(study) if name in findings):
@@ -93,13 +97,13 @@ def _verdict(study: Study, group: Group, findings: dict[str, Finding]) -> str:
         )
         if findings[name].is_real:
             side = "better" if metric.sign(study.measure) * mean > 0 else "worse"
-            real.append(f"{side} {title} ({mean:+.{_digits(study, name)}f})")
+            real.append(f"{side} {title} ({as_text(mean, _digits(study, name), '+')})")
         else:
             unclear.append(title)
     parts = [", ".join(real), f"no clear difference in {' or '.join(unclear)}" if unclear else ""]
     sentences = [f"{'; '.join(filter(None, parts))}."]
     if len({study.evaluations[group], study.evaluations[study.baseline]} - {""}) > 1:
-        sentences.append("It was scored on other samples than the baseline.")
+        sentences.append("It was not evaluated as the baseline was, which can make a difference of its own.")
     if group.is_unstable or study.baseline.is_unstable:
         sentences.append(f"This leaves out runs: {left_out([*group.runs, *study.baseline.runs])}.")
     return " ".join(sentences)
@@ -114,5 +118,7 @@ def _digits(study: Study, name: str) -> int:
     return 1 if name == "mean_steps_to_90" else digits_of(study.measure)
 
 
-def _test_of(finding: Finding) -> str:
-    return "-" if finding.p_holm is None else f"{pairs} pairs" if (pairs := finding.difference.pairs) else "Welch"
+def _test_of(findings: dict[str, Finding]) -> str:
+    if all(finding.p_holm is None for finding in findings.values()):
+        return "-"
+    return f"{pairs} pairs" if (pairs := findings["mean_final_accuracy"].difference.pairs) else "Welch"

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from stabgap_pl.report.groups import Group, Run
 from stabgap_pl.report.labels import FOLDER_KEY, Values, distinguishing_values, folder_names
 from stabgap_pl.storage.files import CURVES_FILE, current
-from stabgap_pl.storage.identity import OWN_CODE, canonical, with_setting
+from stabgap_pl.storage.identity import LATER_KEYS, OWN_CODE, canonical, with_setting
 
 GroupBy = Literal["setting", "parent"]
 
@@ -21,8 +21,7 @@ _MOST_KEYS_IN_A_LONE_LABEL = 3
 
 def group_runs(runs: list[Run], group_by: GroupBy) -> tuple[list[Group], list[Run]]:
     """The groups, and the runs that only repeat another, or a part of one."""
-    for run in runs:
-        _take_setting_and_seed(run)
+    _take_settings_and_seeds(runs)
     repeated = _earlier_parts(runs)
     runs = [run for run in runs if run.status != "continued"]
     by_setting = _split((run for run in runs if run.metrics["setting"]), lambda run: canonical(run.metrics["setting"]))
@@ -46,14 +45,20 @@ def _split(runs: Iterable[Run], key: Callable[[Run], Hashable]) -> list[list[Run
     return [*parts.values()]
 
 
-def _take_setting_and_seed(run: Run) -> None:
-    """A setting made from a script's arguments often holds the seed too."""
-    run.metrics = with_setting(run.folder, run.metrics)
-    setting, run.seed = dict(run.metrics.get("setting") or {}), run.metrics.get("run_seed")
+def _take_settings_and_seeds(runs: list[Run]) -> None:
+    """A setting made from a script's arguments often holds the seed, while `run_seed` may be the same in all."""
+    for run in runs:
+        run.metrics = with_setting(run.folder, run.metrics)
+        run.metrics["setting"], run.seed = dict(run.metrics.get("setting") or {}), run.metrics.get("run_seed")
     for key in _SEED_KEYS:
-        if type(setting.get(key)) is int and run.seed in (None, setting[key]) and len(setting) > 1:
-            run.seed = setting.pop(key)
-    run.metrics["setting"] = setting
+        with_key = [run for run in runs if type(run.metrics["setting"].get(key)) is int]
+        tells_nothing = (
+            len({run.seed for run in with_key}) == 1 < len({run.metrics["setting"][key] for run in with_key})
+        )
+        for run in with_key:
+            if tells_nothing or run.seed in (None, run.metrics["setting"][key]):
+                run.seed = run.metrics["setting"].pop(key)
+                run.metrics["setting"] = run.metrics["setting"] or {key: "any"}
 
 
 def _earlier_parts(runs: list[Run]) -> list[Run]:
@@ -78,7 +83,8 @@ def _labels_of(by_setting: list[list[Run]]) -> list[Values]:
     settings = [runs[0].metrics["setting"] for runs in by_setting]
     values: dict[int, Values] = {}
     for is_fit in (True, False):
-        own = {index: setting for index, setting in enumerate(settings) if (OWN_CODE in setting) == is_fit}
+        known = LATER_KEYS if is_fit else {}
+        own = {i: one | known | one for i, one in enumerate(settings) if (OWN_CODE in one) == is_fit}
         values |= dict(zip(own, distinguishing_values([*own.values()]), strict=True))
     return [
         values[index] or (one if len(one) <= _MOST_KEYS_IN_A_LONE_LABEL else {}) for index, one in enumerate(settings)
@@ -109,30 +115,46 @@ def _measured_alike(runs: list[Run]) -> Iterator[tuple[Values, list[Run]]]:
 
     parts: list[tuple[Values, list[Run]]] = []
     for alike in _split(runs, lambda run: canonical(how(run))):
-        first, *others = _split((run for run in alike if run.status == "finished"), lambda run: str(length(run))) or [
-            []
-        ]
-        first += [run for run in alike if run.status != "finished"]  # nothing says how long they would have been
-        parts += [(how(one[0]) | length(one[0]), one) for one in (first, *others)]
+        usual = length(next((run for run in alike if run.status == "finished"), alike[0]))
+        # Nothing says how long the runs that did not finish would have been.
+        lengths = {id(run): length(run) if run.status == "finished" else usual for run in alike}
+        for same in _split(alike, lambda run: str(lengths[id(run)])):  # noqa: B023
+            parts.append((how(same[0]) | lengths[id(same[0])], same))
     return zip(distinguishing_values([values for values, _ in parts]), (one for _, one in parts), strict=True)
 
 
 def _copies(runs: list[Run]) -> list[Run]:
     """Those of one setting that add nothing to another with their seed, or with their id if they have no seed."""
-    copies = []
-    for same in _split(runs, lambda run: (run.metrics["run_id"] or run.folder) if run.seed is None else run.seed):
-        ended, first_with = [run for run in same if run.status != "unfinished"], dict[Hashable, Run]()
+    for same in _split(runs, _seed_or_id):
+        first_with = dict[Hashable, Run]()
         for run in same if len(same) > 1 else ():
-            if run.status == "unfinished" and ended:
-                run.leave_out("repeated", f"It is unfinished, and {ended[0].folder} is the same run made to its end.")
-            elif (first := first_with.setdefault(_content(run), run)) is not run:
+            if (first := first_with.setdefault(_content(run), run)) is not run:
                 run.leave_out("repeated", f"It has the same seed and curves as {first.folder}.")
-        copies += [run for run in same if run.status == "repeated"]
-    return copies
+    by_seed = _split((run for run in runs if run.status != "repeated"), _seed_or_id)
+    # If all were made again after a change, a crashed run's successor belongs with the new ones.
+    has_changed = any(sum(run.status != "unfinished" for run in same) > 1 for same in by_seed)
+    for same in by_seed:
+        ended = [run for run in same if run.status != "unfinished"]
+        for run in (run for run in same if run.status == "unfinished"):
+            if later := next((one for one in ended if not has_changed or _starts_as(run, one)), None):
+                run.leave_out("repeated", f"It is unfinished, and {later.folder} has its setting and seed.")
+    return [run for run in runs if run.status == "repeated"]
+
+
+def _seed_or_id(run: Run) -> Hashable:
+    return (run.metrics["run_id"] or run.folder) if run.seed is None else run.seed
 
 
 def _content(run: Run) -> Hashable:
-    return hashlib.sha256(current(run.folder / CURVES_FILE).read_bytes()).digest(), *run.metrics["task_ends"]
+    return hashlib.sha256(_rows(run)).digest(), run.status, *run.metrics["task_ends"]
+
+
+def _starts_as(part: Run, whole: Run) -> bool:
+    return _rows(whole).startswith(_rows(part).rstrip().rpartition(b"\n")[0])  # a last row may yet be extended
+
+
+def _rows(run: Run) -> bytes:
+    return current(run.folder / CURVES_FILE).read_bytes()
 
 
 def _by_round(runs: list[Run]) -> list[list[Run]]:
@@ -140,11 +162,10 @@ def _by_round(runs: list[Run]) -> list[list[Run]]:
 
     So have two branches of one checkpoint. Runs that the user has grouped by folder stay together.
     """
-    seen = Counter[Hashable]()
+    seen, have_ended = Counter[Hashable](), {_seed_or_id(run) for run in runs if run.status != "unfinished"}
 
     def round_of(run: Run) -> int:
-        key = (run.metrics["run_id"] or run.folder) if run.seed is None else run.seed
-        seen[key] += 1
-        return seen[key] if run.metrics["setting"] and run.status != "unfinished" else 1
+        seen[_seed_or_id(run)] += 1
+        return seen[_seed_or_id(run)] if run.metrics["setting"] and _seed_or_id(run) in have_ended else 1
 
-    return _split(sorted(runs, key=lambda run: run.status == "unfinished"), round_of)
+    return _split(runs, round_of)

@@ -12,7 +12,7 @@ from stabgap_pl.errors import InputError
 from stabgap_pl.metrics.curves import Curves, Measure
 from stabgap_pl.metrics.registry import RUN_METRICS
 from stabgap_pl.storage.files import CURVES_FILE, METRICS_FILE
-from stabgap_pl.storage.runs import read_curves, read_metrics
+from stabgap_pl.storage.runs import is_whole, read_curves, read_metrics
 from stabgap_pl.storage.schemas import Stage, SweepSetting
 from stabgap_pl.storage.sweeps import SweepFolder
 
@@ -45,6 +45,10 @@ class Run:
             return cls(folder, None, "unreadable", reason=reason) if has_curves else None
         if not has_curves:
             return cls(folder, None, "unreadable", reason=f"It has no {CURVES_FILE}.")
+        if metrics["status"] == "finished" and not is_whole(folder, metrics):
+            return cls(
+                folder, metrics.get("run_seed"), "unreadable", reason=f"Its {CURVES_FILE} is cut short or damaged."
+            )
         status = "unfinished" if metrics["status"] == "running" else metrics["status"]
         reason = "Its weights or predictions were not finite." if status == "diverged" else ""
         return cls(folder, metrics.get("run_seed"), status, metrics, metrics.get("unfinished_because") or reason)

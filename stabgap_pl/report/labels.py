@@ -1,6 +1,7 @@
 """Short names for settings, from the values that tell them apart."""
 
 import json
+import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import cache
@@ -128,5 +129,6 @@ def describe_value(value: Any, key: str = "") -> str:
     if isinstance(value, list):
         return f"[{', '.join(map(describe_value, value))}]"
     if isinstance(value, str):
-        return value.rpartition(".")[2] if key.endswith("class_path") else value
+        is_class = key.endswith("class_path") or re.fullmatch(r"([a-z_]\w*\.)+[A-Z]\w*", value)
+        return value.rpartition(".")[2] if is_class else value
     return f"{value:.6g}" if isinstance(value, float) else json.dumps(value, default=str)

@@ -28,6 +28,8 @@ def choose_metric(found: Collection, name: str | None) -> Measure:
         elif channel:
             shared = {key: value for key, value in run.metrics.items() if key != "gaps"}
             run.channel, run.metrics = channel, shared | run.metrics["other_metrics"][channel]
+            if run.status == "finished" and (reason := run.metrics.get("unfinished_because")):
+                run.leave_out("unfinished", reason)
     for group in found.groups:
         found.strays += [run for run in group.runs if run.status == "of another metric"]
         group.runs = [run for run in group.runs if run.status != "of another metric"]

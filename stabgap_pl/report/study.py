@@ -1,10 +1,11 @@
 """The settings of a report, measured by one rule, and the choice of those to show."""
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import zip_longest
+from itertools import compress, zip_longest
 
 from stabgap_pl.errors import InputError
 from stabgap_pl.metrics.registry import DEFAULT_RANKING, RUN_METRICS
@@ -85,8 +86,10 @@ class Study:
 
     @cached_property
     def evaluations(self) -> dict[Group, str]:
-        """What each shown setting was scored on, where its runs say."""
-        return {group: _evaluation(group) if group.finished else "" for group in self.shown}
+        """How each shown setting was scored, in the respects in which they differ."""
+        found = {group: _evaluation(group, means) for group, means in self.means.items()}
+        differs = [len({*alike} - {""}) > 1 for alike in zip(*found.values(), strict=True)]
+        return {group: ", ".join(filter(None, compress(found.get(group, ()), differs))) for group in self.shown}
 
     def _ranking(self, given: str | None, of_sweep: str | None) -> str:
         if given is None:
@@ -105,8 +108,8 @@ class Study:
                 raise InputError(f"--label must give each setting a name of its own, which {name!r} is not.")
 
     def _find(self, option: str, text: str) -> Group:
-        """A whole label wins over one of its values, and that over any part: lr=0.1 does not mean lr=0.15."""
-        for fits in (str.__eq__, lambda name, part: part in name.replace(": ", ", ").split(", "), str.__contains__):
+        """A whole label wins over a whole word or number in it, and that over any part: lr=0.1 does not mean lr=0.15."""
+        for fits in (str.__eq__, _has_word, str.__contains__):
             for names in (self.names, self._first_names):
                 found = [group for group, name in names.items() if fits(name, text)]
                 if len(found) == 1:
@@ -124,7 +127,8 @@ class Study:
         return [group for group in self.groups if group in wanted]
 
     def _note_what_differs(self) -> None:
-        if any(group.stage == "runs" and REPEAT_KEY in group.values for group in self.groups):
+        plain = (group for group in self.groups if group.stage == "runs")
+        if any(REPEAT_KEY in group.values.keys() - group.runs[0].metrics["setting"].keys() for group in plain):
             self.notes.append(
                 "Some runs have the setting and seed of an earlier one, but other curves. They are kept apart as "
                 "repeats. Give each run its own run_seed, and put what differs into its setting."
@@ -139,7 +143,21 @@ class Study:
                 self.notes.append(f"The runs differ in {key} ({', '.join(found)}), and so in rounding.")
 
 
-def _evaluation(group: Group) -> str:
+def _has_word(name: str, word: str) -> bool:
+    """
+    >>> [_has_word(name, "ER") for name in ("method=ER", "method=ER(new_weight=1)", "method=ERACE")]
+    [True, True, False]
+    """
+    return bool(re.search(rf"(?<![\w.]){re.escape(word)}(?![\w.])", name))
+
+
+def _evaluation(group: Group, means: MeanCurves) -> tuple[str, str, str]:
+    tasks, stride = group.finished[0].metrics["tasks_followed"], means.strides[1]
+    steps = "every step" if stride == 1 else f"steps up to {stride} apart"
+    return f"{tasks} task{'s' * (tasks > 1)}", _samples(group), steps if tasks > 1 else ""
+
+
+def _samples(group: Group) -> str:
     metrics = with_setting(group.finished[0].folder, group.finished[0].metrics)
     setting = metrics.get("setting") or {}
     stored = {key: setting.get(f"eval.{key}") for key in ("num_samples", "resample")}

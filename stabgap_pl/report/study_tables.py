@@ -31,8 +31,9 @@ def overview(study: Study) -> Table:
 
 def heights(study: Study) -> Table:
     def height(index: int, group: Group) -> Cell:
-        values = study.means[group].heights[index] if group.finished else []
-        return Cell(values, digits_of(study.measure), bound="≥ " if group.max_spacing > 1 else "")
+        if (means := study.means.get(group)) is None:
+            return Cell([])
+        return Cell(means.heights[index], digits_of(study.measure), bound="≥ " if means.strides[index] > 1 else "")
 
     def mean_of_gaps(name: str, factor: int, digits: int, group: Group) -> Cell:
         per_run = ([gap[name] for gap in run.metrics["gaps"]] for run in group.finished)

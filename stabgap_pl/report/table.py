@@ -11,7 +11,7 @@ from tabulate import tabulate
 from stabgap_pl.storage.escaping import printable, spreadsheet_text
 
 TERMINAL_WIDTH = 100
-_LEAST_NAME_WIDTH = 12
+_LEAST_NAME_WIDTH = 18
 _MARKDOWN = str.maketrans({c: f"\\{c}" for c in "\\`*_[]|$~#!"} | {"<": "&lt;", ">": "&gt;", "&": "&amp;"})
 _LATEX = str.maketrans(
     {c: f"\\{c}" for c in "&%$#_{}"}
@@ -39,10 +39,14 @@ class Table:
     records: list[dict[str, Any]] = field(default_factory=list)
 
     def as_text(self) -> str:
-        """If the table would not fit a terminal, its headers take two lines, and then its first column is wrapped."""
+        """To fit a terminal, the headers take two lines, then the first column is wrapped, then the table is split."""
         table = self if self._excess() <= 0 else replace(self, headers=[*map(_in_two_lines, self.headers)])
         longest = max((len(printable(row[0])) for row in self.rows), default=0)
-        return table._laid_out("simple", {}, max(longest - max(0, table._excess()), _LEAST_NAME_WIDTH))
+        width = longest - max(0, table._excess())
+        if width < min(longest, _LEAST_NAME_WIDTH) and len(self.headers) > 2:
+            middle = len(self.headers) // 2 + len(self.headers) % 2
+            return "\n\n".join(self._with_columns(part).as_text() for part in (slice(1, middle), slice(middle, None)))
+        return table._laid_out("simple", {}, max(width, _LEAST_NAME_WIDTH))
 
     def as_markdown(self, *, has_markup: bool = False) -> str:
         """`has_markup` is for cells that are Markdown already, and hold none of a user's text."""
@@ -62,6 +66,10 @@ class Table:
         writer.writerows({key: spreadsheet_text(cell) for key, cell in record.items()} for record in self.records)
         mark = "" if text.getvalue().isascii() else "\N{BYTE ORDER MARK}"  # without it, Excel garbles other letters
         return mark + text.getvalue()
+
+    def _with_columns(self, part: slice) -> "Table":
+        headers, *rows = ([row[0], *row[part]] for row in (self.headers, *self.rows))
+        return Table(headers, rows)
 
     def _excess(self) -> int:
         return max(map(len, self._laid_out("simple", {}).splitlines())) - TERMINAL_WIDTH

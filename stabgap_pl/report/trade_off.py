@@ -14,7 +14,7 @@ from stabgap_pl.report.plots import style
 from stabgap_pl.report.plots.seeds import name_points
 from stabgap_pl.report.study import Study
 
-_LONGEST_NAME_AT_A_POINT = 24
+_LETTERS_AT_A_POINT_PER_INCH = 6
 _AXES = ("mean_height", "mean_final_accuracy")
 
 
@@ -41,12 +41,12 @@ def trade_off_pictures(study: Study) -> Iterator[Picture]:
     unit = " (points)" if study.measure.percent else ""
     ax.set(xlabel=f"Mean height of the gaps{unit}", ylabel=f"Final {style.score_label(study.measure).lower()}")
     ax.margins(0.12)
-    names = [study.names[group] for group in named]
-    if len(names) > len(style.PALETTE) or max(map(len, names), default=0) > _LONGEST_NAME_AT_A_POINT:
+    names, longest = [study.names[group] for group in named], int(_LETTERS_AT_A_POINT_PER_INCH * width)
+    if len(names) > len(style.PALETTE) or max(map(len, names), default=0) > longest:
         handles = [Line2D([], [], color=colour, marker="o", markersize=4, linestyle="") for colour in colours]
         style.add_legend(figure, handles, [f"{number}: {name}" for number, name in enumerate(names, 1)])
         names = [str(number) for number in range(1, len(names) + 1)]
-    name_points(ax, _means(named), [style.shortened(name, _LONGEST_NAME_AT_A_POINT) for name in names], colours)
+    name_points(ax, _means(named), [style.shortened(name, longest) for name in names], colours)
     remarks = {
         "Each point is a setting, with bars of one standard deviation over its runs.": True,
         "The dotted line joins those that no other beats in both.": len(front) > 1,

@@ -31,7 +31,7 @@ def trend_pictures(study: Study) -> Iterator[Picture]:
     swept = ((source, *pair) for source, groups in study.sources.items() for pair in _swept_numbers(groups))
     for number, (source, key, by_value) in enumerate(islice(swept, _MOST_TRENDS), 1):
         caption = (
-            "Mean and standard deviation over all runs with that value, whatever their other settings, of each run's "
+            "Mean and standard deviation over the runs with that value, across the rest of its grid, of each run's "
             "mean over its gaps. Recovery is drawn where 85% of the gaps recovered."
         )
         omitted = omissions([group for group in study.sources[source] if key in group.values])
@@ -45,12 +45,19 @@ def _swept_numbers(groups: list[Group]) -> Iterator[tuple[str, ByValue]]:
     unswept = (pair for group in groups if group.stage == "runs" for pair in group.values.items())
     if any(type(value) not in (int, float) or key == REPEAT_KEY for key, value in unswept):
         return iter(())
-    by_key: defaultdict[str, ByValue] = defaultdict(dict)
+    by_key: defaultdict[str, dict[float, list[Group]]] = defaultdict(dict)
     for group in groups:
         for key, value in group.values.items():
             if type(value) in (int, float) and group.finished and group.stage != "rerun":
-                by_key[key].setdefault(value, []).extend(group.finished)
-    return ((key, dict(sorted(by_value.items()))) for key, by_value in by_key.items() if len(by_value) > 1)
+                by_key[key].setdefault(value, []).append(group)
+    swept = ((key, by_value) for key, by_value in by_key.items() if len(by_value) > 1)
+    return ((key, {value: _plainest(by_value[value]) for value in sorted(by_value)}) for key, by_value in swept)
+
+
+def _plainest(groups: list[Group]) -> list[Run]:
+    """A joined grid may add a key at only some values, whose runs would bend the trend."""
+    fewest = min(len(group.values) for group in groups)
+    return [run for group in groups if len(group.values) == fewest for run in group.finished]
 
 
 def _figure(study: Study, label: str, by_value: ByValue) -> Figure:
@@ -74,6 +81,8 @@ def _figure(study: Study, label: str, by_value: ByValue) -> Figure:
         ax = figure.add_subplot(rows, columns, index, title=title, xlabel=style.shortened(label, 40))
         for (name, line), colour in zip(lines.items(), style.PALETTE, strict=False):
             _draw(ax, by_value, line, colour, name)
+        ax.update_datalim([(value, 0) for value in by_value], updatey=False)  # also where no point is drawn
+        ax.autoscale_view()
         if min(by_value) > 0 and max(by_value) / min(by_value) >= 100:
             ax.set_xscale("log")
             ax.xaxis.set_major_formatter("{x:g}")

@@ -93,7 +93,7 @@ def _notes(study: Study) -> list[str]:
         f"Heights are sought over {window}{smoothed}. Metrics are computed for each run, and given as mean ± sample "
         "standard deviation.",
     ]
-    if any(group.max_spacing > 1 for group in study.shown):
+    if any(means.strides[1] > 1 for means in study.means.values()):
         lines.append(BOUND_NOTE)
     if any(run.status != "finished" for run in study.runs):
         lines.append("tables/left_out.csv says why each run is left out.")

@@ -38,6 +38,8 @@ def read_config(path: Path) -> dict[str, Any]:
     config = _read_yaml(path)
     if not isinstance(config, dict):
         raise InputError(f"{path} holds no `key: value` settings.")
+    if "config" in config:
+        raise InputError(f"{path} has a key `config`, but one config cannot include another. Give --config twice.")
     return config
 
 

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 from stabgap_pl.storage.configs import flatten, read_run_config
@@ -25,11 +25,22 @@ _ONLOOKERS = (
     *("ModelCheckpoint", "OnExceptionCheckpoint", "Timer", "LearningRateMonitor", "DeviceStatsMonitor"),
     *("ModelSummary", "RichModelSummary", "TQDMProgressBar", "RichProgressBar"),
 )
+# With the user's own datamodule, nothing else says how long a run is.
+_LENGTH_OF_OWN_DATA = ("trainer.max_epochs", "trainer.max_steps", "trainer.min_epochs", "trainer.min_steps")
+# Runs that were stored before a key existed had this value of it. A key whose default is null needs no entry.
+LATER_KEYS: Setting = {
+    "data.buffer_type": "per_task",
+    "data.shuffle_classes": False,
+    "data.normalize": False,
+    "eval.task_incremental": False,
+    "eval.ignore_index": -100,
+    "eval.pretrained_tasks": 0,
+}
 _FIRST_RESULTS_VERSION = "1"
 
 
-def is_in_setting(key: str) -> bool:
-    return not key.startswith(_OUTSIDE_THE_SETTING)
+def is_in_setting(key: str, has_own_data: bool = False) -> bool:
+    return not key.startswith(_OUTSIDE_THE_SETTING) or (has_own_data and key in _LENGTH_OF_OWN_DATA)
 
 
 def setting_of_config(config: Mapping[str, Any]) -> Setting:
@@ -42,7 +53,15 @@ def setting_of_config(config: Mapping[str, Any]) -> Setting:
     callbacks = [one for one in (given if isinstance(given, list) else [given]) if not _only_looks_on(one)]
     trainer = {**config.get("trainer", {}), "callbacks": callbacks or None}
     flat = flatten(for_any_torch(_plain({**config, "trainer": trainer})))
-    return {key: value for key, value in flat.items() if is_in_setting(key) and value not in (None, {})}
+    if isinstance(dataset := flat.get("data.dataset"), str):  # a folder may be moved; its digest tells what it holds
+        flat["data.dataset"] = PurePath(dataset).name or dataset
+    if named_metrics := [key.split(".")[2] for key in flat if key.startswith("eval.metric.")]:
+        flat["eval.name"] = flat.get("eval.name") or (None if "class_path" in named_metrics else named_metrics[0])
+    return {
+        key: value
+        for key, value in flat.items()
+        if is_in_setting(key, "data.class_path" in flat) and value not in (None, {}, LATER_KEYS.get(key))
+    }
 
 
 def with_setting(folder: Path, metrics: dict[str, Any]) -> dict[str, Any]:

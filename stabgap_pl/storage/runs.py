@@ -17,6 +17,8 @@ from stabgap_pl.storage import formats
 from stabgap_pl.storage.files import CURVES_FILE, METRICS_FILE, RAW, column_name, current, replacing, write_json
 from stabgap_pl.storage.schemas import MeasureResults, Status
 
+_TAIL_BYTES = 2048
+
 
 def describe_measure(curves: Curves) -> MeasureResults:
     known = [] if curves.start_scores is None else curves.start_scores.tolist()
@@ -72,6 +74,21 @@ def with_results(directory: Path, metrics: dict[str, Any]) -> dict[str, Any]:
         return metrics
     others = {name: measured(name, stored) for name, stored in metrics.get("other_metrics", {}).items()}
     return measured("", metrics) | ({"other_metrics": others} if others else {})
+
+
+def is_whole(directory: Path, metrics: Mapping[str, Any]) -> bool:
+    """Whether a finished run's curves reach its last step. Mostly, the end of the file is enough to tell."""
+    last = metrics["task_ends"][-1]
+    with current(directory / CURVES_FILE).open("rb") as file:
+        file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL_BYTES))
+        *lines, rest = file.read().split(b"\n")
+    if lines and not rest and lines[-1].startswith(f"{last},".encode()):
+        return True
+    try:
+        curves = read_curves(directory, metrics)
+        return bool(curves.final_scores(len(curves.task_ends)))
+    except InputError:
+        return False
 
 
 def read_curves(directory: Path, metrics: Mapping[str, Any], channel: str = "") -> Curves:

@@ -81,6 +81,7 @@ class ValidSetting(TypedDict):
 
     Attributes:
         contents: The digests of the code and data that it names.
+        steps: Those of a run, and `tasks` likewise; 0 if only the user's code knows.
         unused: Why a key has no effect in it.
     """
 
@@ -169,3 +170,19 @@ class FitState(TypedDict):
     config: dict[str, Any]
     contents: dict[str, str]
     random_state: dict[str, Any]
+
+
+class MethodState(TypedDict):
+    """A method's attributes in a checkpoint, and what it may have done to the network beside changing its weights.
+
+    Attributes:
+        pickled: A tensor of bytes. It refers to `tensors` by position, and to parts of the network by name.
+        unsaved: The attribute that could not be pickled, if any. Then none is saved.
+    """
+
+    pickled: Any
+    tensors: list[Any]
+    unsaved: str | None
+    frozen: list[str]
+    in_eval_mode: list[str]
+    hooks: int

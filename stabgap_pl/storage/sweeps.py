@@ -3,9 +3,10 @@
 import csv
 import json
 import shutil
+import uuid
 from collections.abc import Iterable
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from stabgap_pl.errors import InputError
@@ -53,8 +54,12 @@ class SweepFolder:
         shutil.rmtree(staging, ignore_errors=True)
         staging.mkdir()
         for file, content in files.items():
-            (staging / Path(file).name).write_bytes(content)
+            path = staging.joinpath(*(part for part in PurePosixPath(file).parts if part == Path(part).name != ".."))
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
         self.run_folder(name).parent.mkdir(exist_ok=True)
+        if self.run_folder(name).exists():  # it is damaged, but its files are not ours to delete
+            self.run_folder(name).rename(self.run_folder(f"damaged_{uuid.uuid4().hex[:8]}_{name}"))
         staging.rename(self.run_folder(name))
         self.error_file(name).unlink(missing_ok=True)
 

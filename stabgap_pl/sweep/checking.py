@@ -35,7 +35,7 @@ class Checker:
         return [*dict(sorted({digest(machine): machine for machine in answers}.items())).values()]
 
     def key(self, setting: Setting) -> str:
-        return digest([setting.base, [*setting.overrides.items()], self._machines_digest])
+        return digest([setting.base, [*setting.overrides.items()], setting.function, self._machines_digest])
 
     def check(self, settings: Sequence[Setting]) -> list[Checked]:
         keys = {id(setting): self.key(setting) for setting in settings}

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from datetime import timedelta
+from statistics import fmean
 
 from filelock import FileLock, Timeout
 from tqdm import tqdm
@@ -47,7 +48,9 @@ def run_sweep(spec: SweepSpec, folder: SweepFolder, workers: Workers, engine: En
             if again := [spec.setting(group.values, is_rerun=True) for group in best[: spec.rerun_best]]:
                 runner.run(again, spec.rerun_seeds, "rerun")
     print_outcome(runner.groups, spec.rank_by, folder)
-    if spec.search:
+    if spec.search and any(setting.names("data") for setting in settings):
+        print("Trials were scored on your own evaluation sets. Keep the test set out of those.")
+    elif spec.search:
         are_held_out = all(setting.merged()["data.holdout"] for setting in settings)
         images = "held-out training images, not on the test set" if are_held_out else "the test set, as the file asks"
         print(f"Trials were scored on {images}.")
@@ -59,20 +62,28 @@ def dry_run(spec: SweepSpec, folder: SweepFolder, workers: Workers, engine: Engi
         runner, settings = Runner(folder, workers, engine, spec.rank_by, tqdm(disable=True)), _settings_to_check(spec)
         valid = _check(spec, settings, runner)
         _, missing = runner.enlist(settings, spec.seeds, "grid")
-        ((_, timing),) = workers.completed(jobs.time_run, [valid[0][0]])
-        if error := timing.exception():
-            raise InputError(f"A short run of the first setting failed: {error!r:.300}")
-        (start_up, per_step), size = timing.result(), workers.size
-    sizes = [(one["steps"], one["tasks"]) for one in [run.valid for run in missing] or [valid[0][1]]]
-    reruns = spec.rerun_best * len(spec.rerun_seeds)
-    count = spec.runs if spec.search else len(missing) + reruns
-    seconds = count * sum(start_up + per_step * steps for steps, _ in sizes) / len(sizes) / max(1, min(size, count))
-    disk = count * sum(_BYTES_PER_RUN + n * (_BYTES_PER_ROW + _BYTES_PER_SCORE * k) for n, k in sizes) / len(sizes)
-    plan = f"{spec.size:,} settings x {len(spec.seeds)} seeds + {reruns} reruns = {spec.runs:,} runs"
-    print(f"{plan}; at most {count:,} to do.")
+        reruns = spec.rerun_best * len(spec.rerun_seeds)
+        count = spec.runs if spec.search else len(missing) + reruns
+        plan = f"{spec.size:,} settings x {len(spec.seeds)} seeds + {reruns} reruns = {spec.runs:,} runs"
+        print(f"{plan}; at most {count:,} to do.")
+        if any(setting.names("data") for setting in settings):
+            print("Only your own code knows how long a run is, so there is no estimate.")
+        else:
+            _estimate(valid[0][0], [run.valid for run in missing] or [valid[0][1]], count, workers)
+    return 0
+
+
+def _estimate(first: Setting, to_do: list[ValidSetting], count: int, workers: Workers) -> None:
+    ((_, timing),) = workers.completed(jobs.time_run, [first])
+    if error := timing.exception():
+        raise InputError(f"A short run of the first setting failed: {error!s:.300}")
+    (start_up, per_step), size = timing.result(), workers.size
+    seconds = count * fmean(start_up + per_step * one["steps"] for one in to_do) / max(1, min(size, count))
+    disk = count * fmean(
+        _BYTES_PER_RUN + one["steps"] * (_BYTES_PER_ROW + _BYTES_PER_SCORE * one["tasks"]) for one in to_do
+    )
     print(f"About {timedelta(seconds=round(seconds))} (h:mm:ss) on {size} workers, and {disk / 1e6:,.1f} MB of disk.")
     print("The time is scaled from a short run of the first setting, alone on one worker.")
-    return 0
 
 
 def _settings_to_check(spec: SweepSpec) -> list[Setting]:
@@ -98,9 +109,9 @@ def _keep_other_grids(spec: SweepSpec, runner: Runner) -> None:
     """What earlier commands ran of the grids that `--only-grid` leaves out stays in the results, with its own seeds."""
     kept = [entry for entry in runner.earlier if entry["stage"] == "grid" and spec.is_in_other_grid(entry["values"])]
     settings = [spec.setting(entry["values"]) for entry in kept]
-    for entry, setting, answer in zip(kept, settings, runner.checker.check(settings), strict=True):
-        if answer.valid:
-            runner.enlist([setting], [*entry["runs"].values()], "grid")
+    runner.checker.require_valid([*settings, *spec.grid_settings()])
+    for entry, setting in zip(kept, settings, strict=True):
+        runner.enlist([setting], [*entry["runs"].values()], "grid")
 
 
 @contextmanager

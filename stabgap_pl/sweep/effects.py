@@ -18,7 +18,7 @@ def refuse_keys_without_effect(settings: Sequence[Setting], answers: Sequence[Ch
     reasons: defaultdict[str, list[str | None]] = defaultdict(list)
     for setting, answer in zip(settings, answers, strict=True):
         for key in (*setting.values, *fixed):
-            reasons[key].append(_why_unused(key, answer, is_swept=key in setting.values))
+            reasons[key].append(_why_unused(key, setting, answer))
     for key, found in reasons.items():
         if all(found):
             raise InputError(f"{key} has no effect in this sweep: {found[0]}. Take it out of the sweep file.")
@@ -28,7 +28,7 @@ def without_unused_keys(settings: Sequence[Setting], checker: Checker) -> list[S
     """Settings that differ only in a key that neither uses become one, which is made once and not named after it."""
     answers = checker.check(settings)
     return [
-        setting.without({key for key in setting.values if _why_unused(key, answer, is_swept=True)})
+        setting.without({key for key in setting.values if _why_unused(key, setting, answer)})
         for setting, answer in zip(settings, answers, strict=True)
     ]
 
@@ -49,7 +49,8 @@ def keys_that_changed_nothing(groups: Sequence[Group]) -> list[str]:
     return found
 
 
-def _why_unused(key: str, answer: Checked, is_swept: bool) -> str | None:
-    if is_swept and not (is_in_setting(key) or key.startswith(_ALSO_IN_THE_IDENTITY)):
+def _why_unused(key: str, setting: Setting, answer: Checked) -> str | None:
+    counts = setting.function or is_in_setting(key, setting.names("data")) or key.startswith(_ALSO_IN_THE_IDENTITY)
+    if key in setting.values and not counts:
         return "it changes no result"
     return answer.valid["unused"].get(key.replace(".init_args", "")) if answer.valid else None

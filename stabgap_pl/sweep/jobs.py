@@ -5,6 +5,8 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from importlib import import_module
+from pathlib import Path
 from typing import Any, TypedDict
 
 from stabgap_pl.storage.schemas import Environment, Identity, ValidSetting
@@ -43,6 +45,11 @@ class Outcome:
     error: str | None = None
     found_contents: dict[str, str] | None = None
 
+    @classmethod
+    def of_folder(cls, identity: Identity, folder: Path) -> "Outcome":
+        files = (path for path in folder.rglob("*") if path.is_file())
+        return cls(identity, {path.relative_to(folder).as_posix(): path.read_bytes() for path in files})
+
 
 def describe(_: int) -> Machine:
     with _worker() as worker:
@@ -51,16 +58,18 @@ def describe(_: int) -> Machine:
 
 
 def check(alike: list[Setting]) -> list[Checked]:
-    with _worker() as worker:
+    with _worker(alike[0]) as worker:
         return list(worker.check_together(alike))
 
 
 def run_singly(jobs: list[Job]) -> list[Outcome]:
-    with _worker() as worker:
+    with _worker(jobs[0].setting) as worker:
         return [worker.run(job) for job in jobs]
 
 
 def run_stacked(jobs: list[Job]) -> list[Outcome]:
+    if jobs[0].setting.names("model") or jobs[0].setting.names("data"):
+        return run_singly(jobs)
     with _worker() as worker:
         return list(worker.run_together(jobs))
 
@@ -72,10 +81,9 @@ def time_run(setting: Setting) -> tuple[float, float]:
 
 
 @contextmanager
-def _worker() -> Iterator[Any]:
+def _worker(setting: Setting | None = None) -> Iterator[Any]:
     # A Dask worker may have several threads, whose runs would share torch's global random generator.
     with _ONE_AT_A_TIME, warnings.catch_warnings():
-        from stabgap_pl.sweep import worker
-
+        worker = import_module(f"stabgap_pl.sweep.{'function_worker' if setting and setting.function else 'worker'}")
         warnings.simplefilter("ignore")
         yield worker

@@ -8,11 +8,12 @@ from stabgap_pl.report.cells import BOUND_NOTE, metric_cell
 from stabgap_pl.report.groups import Group, left_out, ranked
 from stabgap_pl.report.labels import label_apart
 from stabgap_pl.report.table import TERMINAL_WIDTH, Table
-from stabgap_pl.storage.escaping import for_shell
+from stabgap_pl.storage.escaping import for_shell, printable
 from stabgap_pl.storage.sweeps import RESULTS_FILE, SweepFolder
 from stabgap_pl.sweep.effects import keys_that_changed_nothing
 
 _MOST_SETTINGS_PRINTED = 15
+_LINES_OF_AN_ERROR = 4
 _TITLES = {"grid": "Settings", "search": "Trials", "rerun": "The best settings again, on fresh seeds"}
 
 
@@ -30,7 +31,11 @@ def print_outcome(groups: list[Group], rank_by: str, folder: SweepFolder) -> Non
     print(f"Of {len(runs)} runs, left out: {left_out(runs)}. The finished ones are in {folder.path / RESULTS_FILE}.")
     if failed := next((run for run in runs if run.status == "failed"), None):
         error = folder.error_file(failed.folder.name)
-        print(f"Running the sweep again retries failed runs. One's error is in {error}.")
+        print(f"Running the sweep again retries failed runs. One's error is in {error}, and ends:")
+        print(
+            *map(printable, error.read_text("utf-8").strip().split("\n\n")[-1].splitlines()[-_LINES_OF_AN_ERROR:]),
+            sep="\n",
+        )
     print(f"Figures and tables: stabgap report {for_shell(folder.path)}")
 
 

@@ -77,7 +77,8 @@ class Runner:
                 if valid is None:
                     self._errors[name] = str(answer.error)
                     group.runs[-1].status = "failed"
-                elif name not in self._stored:
+                elif group.runs[-1].status not in ("finished", "diverged"):
+                    self._stored.discard(name)
                     job = Job(setting, seed, name, valid["identity"]["setting"])
                     missing.append(Missing(job, valid, group, len(group.runs) - 1))
             groups.append(group)

@@ -1,6 +1,7 @@
 """One point of a study, and one run of it."""
 
 import json
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,12 +12,22 @@ _SCHEDULE_PREFIXES = ("model.optimizer.", "model.lr_scheduler.")
 
 
 @dataclass(frozen=True)
+class Function:
+    """The user's own training. Its module is in the working folder, or in `folder`, which is the sweep file's."""
+
+    name: str
+    folder: str
+    threads: int
+
+
+@dataclass(frozen=True)
 class Setting:
     """A base config with overrides. `values` are the swept ones, by which people know it."""
 
     base: dict[str, Any]
     overrides: dict[str, Any]
     values: dict[str, Any]
+    function: Function | None = None
 
     @property
     def schedule_overrides(self) -> dict[str, Any]:
@@ -24,8 +35,18 @@ class Setting:
         return {
             key: value
             for key, value in self.overrides.items()
-            if key.startswith(_SCHEDULE_PREFIXES) and not key.endswith(("class_path", "init_args"))
+            if key.startswith(_SCHEDULE_PREFIXES)
+            and not key.endswith(("class_path", "init_args"))
+            and not self.names("model")
         }
+
+    def names(self, section: str) -> bool:
+        """Whether the `model` or the `data` is the user's own."""
+        given = self.base.get(section), self.overrides.get(section)
+        is_named = any(isinstance(one, str) or (isinstance(one, dict) and "class_path" in one) for one in given)
+        return (
+            is_named or self.function is not None or f"{section}.class_path" in self.base.keys() | self.overrides.keys()
+        )
 
     @property
     def shared_part(self) -> str:
@@ -44,6 +65,16 @@ class Setting:
             }
             flat |= flatten({key: value})
         return flat
+
+    def for_function(self) -> dict[str, Any]:
+        """The keys as they were written. A dotted one goes into the mapping that it names, if there is one."""
+        setting = deepcopy(self.base)
+        for key, value in deepcopy(self.overrides).items():
+            owner, rest = setting, key
+            while "." in rest and isinstance(owner.get(rest.partition(".")[0]), dict):
+                owner, rest = owner[rest.partition(".")[0]], rest.partition(".")[2]
+            owner[rest] = value
+        return setting
 
     def without(self, keys: set[str]) -> "Setting":
         overrides, values = ({k: v for k, v in own.items() if k not in keys} for own in (self.overrides, self.values))

@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 import random
+import re
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,9 +14,9 @@ from stabgap_pl.errors import InputError
 from stabgap_pl.limits import MAX_SWEEP_RUNS, check_count
 from stabgap_pl.metrics.registry import DEFAULT_RANKING, RUN_METRICS
 from stabgap_pl.storage.configs import flatten, read_config, with_named_configs
-from stabgap_pl.sweep.settings import Setting
+from stabgap_pl.sweep.settings import Function, Setting
 
-_KEYS = ("base", "set", "seeds", "grid", "sample", "sample_seed", "search", "rank_by", "rerun")
+_KEYS = ("function", "base", "set", "seeds", "grid", "sample", "sample_seed", "search", "rank_by", "rerun")
 _NOT_SWEPT = {"seed_everything": "use `seeds`", "threads": "use --threads", "ckpt_path": "runs start from scratch"}
 _ACCELERATOR = "trainer.accelerator"
 _HOLDOUT = "data.holdout"
@@ -55,18 +56,20 @@ class SweepSpec:
         self._bases: dict[str, dict[str, Any]] = {}
         self._files: dict[tuple[str, str], Any] = {}
         self._base = content.get("base")
-        self._fixed = _overrides(content.get("set", {}), "set")
-        self.threads: int = threads or self._read_base(self._base).get("threads") or 1
+        self._is_function = "function" in content
+        self._fixed = self._overrides(content.get("set", {}), "set")
+        self.threads: int = threads or (not self._is_function and self._read_base(self._base).get("threads")) or 1
         check_count("threads", self.threads)
+        self._function = _function(content["function"], path, self.threads) if self._is_function else None
         self.seeds = _seeds(content.get("seeds", 1), "seeds", first=0)
         self.rank_by: str = content.get("rank_by", DEFAULT_RANKING)
-        if self.rank_by not in RUN_METRICS:
+        if self.rank_by not in [*RUN_METRICS]:
             raise InputError(f"rank_by is {self.rank_by!r}; the metrics are {', '.join(RUN_METRICS)}.")
         self._read_rerun(_section(content.get("rerun", {}), "rerun", ("best", "seeds")) | rerun)
-        self.search = _search(content["search"]) if "search" in content else None
+        self.search = self._search(content["search"]) if "search" in content else None
         if self.search and content.keys() & {"grid", "sample"}:
             raise InputError("A sweep has either a `search` or a `grid`; `set` fixes values for a search.")
-        self._grids, self._other_grids = _grids(content.get("grid", {})), list[dict[str, list[Any]]]()
+        self._grids, self._other_grids = self._read_grids(content.get("grid", {})), list[dict[str, list[Any]]]()
         if only_grid is not None:
             count = len(self._grids) if "grid" in content else 0
             if not 1 <= only_grid <= count:
@@ -97,8 +100,10 @@ class SweepSpec:
     @property
     def accelerators(self) -> set[str]:
         """Every value of trainer.accelerator that a run may have."""
+        if self._is_function:
+            return {"auto"}
         spaces = [self.search.ranges] if self.search else self._grids
-        bases = {name for space in spaces for name in space.get("base", [self._base])}
+        bases = [name for space in spaces for name in space.get("base", [self._base])]
         swept = {str(value) for space in spaces for value in space.get(_ACCELERATOR, ())}
         return swept or {str(self.setting({"base": base}).merged().get(_ACCELERATOR, "auto")) for base in bases}
 
@@ -117,15 +122,22 @@ class SweepSpec:
 
     def setting(self, values: dict[str, Any], is_rerun: bool = False) -> Setting:
         base = self._read_base(values.get("base", self._base))
-        given = self._fixed | {key: value for key, value in values.items() if key != "base"}
-        overrides = {key: self._named(key, value) for key, value in given.items()}
-        merged, defaults = Setting(base, overrides, values).merged(), dict[str, Any]()
+        swept = {key: value for key, value in values.items() if key != "base"}
+        spelled_out = {key.replace(".init_args", "") for key in flatten(swept)}
+        given = {key: value for key, value in self._fixed.items() if key.replace(".init_args", "") not in spelled_out}
+        # A section or a class comes before the keys within it, which it would otherwise replace.
+        in_order = sorted((given | swept).items(), key=lambda item: _depth(item[0]))
+        if self._function is not None:
+            return Setting(base, dict(in_order), values, self._function)
+        overrides = {key: self._named(key, value) for key, value in in_order}
+        plain, defaults = Setting(base, overrides, values), dict[str, Any]()
+        merged, is_search = plain.merged(), self.search and not is_rerun and not plain.names("data")
         if "eval.seen_only" not in merged:
             defaults["eval.seen_only"] = True  # no metric reads a task before it arrives
         # A base may be a run's own config.yaml, which spells out a holdout of 0 that nobody chose for a search.
-        if self.search and not is_rerun and _HOLDOUT not in flatten(overrides) and not merged.get(_HOLDOUT):
+        if is_search and _HOLDOUT not in flatten(overrides) and not merged.get(_HOLDOUT):
             defaults[_HOLDOUT] = _SEARCH_HOLDOUT
-        return Setting(base, defaults | overrides | {"threads": self.threads}, values)
+        return Setting(base, overrides | defaults | {"threads": self.threads}, values)
 
     def _named(self, key: str, value: Any) -> Any:
         """A file that stands for a section is read once, so that an edit cannot reach the runs that are yet to come."""
@@ -154,11 +166,51 @@ class SweepSpec:
             return {}
         if str(name) not in self._bases:
             path = self.path.parent / Path(str(name)).expanduser()
-            base = with_named_configs(read_config(path), path.parent)
-            if base.pop("ckpt_path", None):
+            base = read_config(path) if self._is_function else with_named_configs(read_config(path), path.parent)
+            if not self._is_function and base.pop("ckpt_path", None):
                 raise InputError(f"The base config {name} has a ckpt_path, but a sweep's runs start from scratch.")
             self._bases[str(name)] = base
         return self._bases[str(name)]
+
+    def _overrides(self, content: Any, name: str, depth: int = 8) -> dict[str, Any]:
+        if not isinstance(content, dict):
+            raise InputError(f"`{name}` must map config keys to values, such as data.batch_size: [64, 128].")
+        overrides, refused = flatten(content, 1 if self._is_function else depth), _NOT_SWEPT
+        if self._is_function:
+            refused = {"seed": "use `seeds`, and the function is given each"}
+        for key in overrides.keys() & refused.keys():
+            raise InputError(f"{key} cannot be in `{name}`: {refused[key]}.")
+        return overrides
+
+    def _read_grids(self, content: Any) -> list[dict[str, list[Any]]]:
+        grids = [
+            self._overrides(one, "grid") for one in (content if isinstance(content, list) and content else [content])
+        ]
+        for key, value in (item for grid in grids for item in grid.items()):
+            if self._is_function and isinstance(value, dict):
+                raise InputError(f"In a grid, {key} needs a list. To sweep a value within it, write {key}.NAME: [...].")
+            check_count(f"The number of values of {key}", len(value) if isinstance(value, list) else 1)
+        return [{key: value if isinstance(value, list) else [value] for key, value in one.items()} for one in grids]
+
+    def _search(self, content: Any) -> Search:
+        search = _section(content, "search", ("trials", "ranges", "seed"))
+        check_count("search.trials", search.get("trials"))
+        check_count("search.seed", search.get("seed", 0), least=0, most=2**31)
+        ranges = self._overrides(search.get("ranges"), "search.ranges", depth=1)
+        check_count("The number of search.ranges", len(ranges))
+        for key, values in ranges.items():
+            if not isinstance(values, list) or not values:
+                bounds = _section(values, f"The range of {key}", ("low", "high", "log"))
+                low, high = bounds.get("low"), bounds.get("high")
+                if not (
+                    isinstance(low, int | float)
+                    and isinstance(high, int | float)
+                    and -math.inf < low <= high < math.inf
+                ):
+                    raise InputError(f"The range of {key} needs numbers low <= high, got {low!r} and {high!r}.")
+                if bounds.get("log") and low <= 0:
+                    raise InputError(f"The range of {key} is logarithmic, so low must be above 0.")
+        return Search(search["trials"], ranges, search.get("seed", 0))
 
     def _read_rerun(self, rerun: dict[str, Any]) -> None:
         self.rerun_best = rerun.get("best", 1 if rerun else 0)
@@ -168,6 +220,10 @@ class SweepSpec:
             raise InputError(f"rerun.seeds must be fresh, but seed {min(shared)} is among `seeds` too.")
 
 
+def _depth(key: str) -> int:
+    return key.removesuffix(".class_path").replace(".init_args", "").count(".")
+
+
 def _section(content: Any, name: str, keys: tuple[str, ...]) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise InputError(f"{name} must be a mapping with the keys {', '.join(keys)}.")
@@ -175,25 +231,6 @@ def _section(content: Any, name: str, keys: tuple[str, ...]) -> dict[str, Any]:
         if key not in keys:
             raise InputError(f"{name} has the unknown key {key!r}; it takes {', '.join(keys)}.")
     return {key: value for key, value in content.items() if value is not None}
-
-
-def _overrides(content: Any, name: str, depth: int = 8) -> dict[str, Any]:
-    if not isinstance(content, dict):
-        raise InputError(f"`{name}` must map config keys to values, such as data.batch_size: [64, 128].")
-    overrides = flatten(content, depth)
-    for key in overrides.keys() & _NOT_SWEPT.keys():
-        raise InputError(f"{key} cannot be in `{name}`: {_NOT_SWEPT[key]}.")
-    return overrides
-
-
-def _grids(content: Any) -> list[dict[str, list[Any]]]:
-    grids = []
-    for one in content if isinstance(content, list) and content else [content]:
-        grid = {key: value if isinstance(value, list) else [value] for key, value in _overrides(one, "grid").items()}
-        for key, choices in grid.items():
-            check_count(f"The number of values of {key}", len(choices))
-        grids.append(grid)
-    return grids
 
 
 def _seeds(content: Any, name: str, first: int) -> list[int]:
@@ -206,20 +243,7 @@ def _seeds(content: Any, name: str, first: int) -> list[int]:
     return list(dict.fromkeys(content))
 
 
-def _search(content: Any) -> Search:
-    search = _section(content, "search", ("trials", "ranges", "seed"))
-    check_count("search.trials", search.get("trials"))
-    check_count("search.seed", search.get("seed", 0), least=0, most=2**31)
-    ranges = _overrides(search.get("ranges"), "search.ranges", depth=1)
-    check_count("The number of search.ranges", len(ranges))
-    for key, values in ranges.items():
-        if not isinstance(values, list) or not values:
-            bounds = _section(values, f"The range of {key}", ("low", "high", "log"))
-            low, high = bounds.get("low"), bounds.get("high")
-            if not (
-                isinstance(low, int | float) and isinstance(high, int | float) and -math.inf < low <= high < math.inf
-            ):
-                raise InputError(f"The range of {key} needs numbers low <= high, got {low!r} and {high!r}.")
-            if bounds.get("log") and low <= 0:
-                raise InputError(f"The range of {key} is logarithmic, so low must be above 0.")
-    return Search(search["trials"], ranges, search.get("seed", 0))
+def _function(name: Any, path: Path, threads: int) -> Function:
+    if not isinstance(name, str) or not re.fullmatch(r"\w+(\.\w+)+", name) or name.endswith(".py"):
+        raise InputError(f"function is {name!r}; give a module and its function, such as train.main for train.py.")
+    return Function(name, str(path.parent.resolve()), threads)

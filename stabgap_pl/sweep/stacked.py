@@ -20,6 +20,7 @@ from stabgap_pl.core.host import Host, ScalarLog
 from stabgap_pl.core.model_state import are_finite
 from stabgap_pl.core.monitor import GapMonitor
 from stabgap_pl.core.options import Options
+from stabgap_pl.data.stream import Stream
 from stabgap_pl.data.tasks import Tasks
 from stabgap_pl.experiment.cli import Experiment
 from stabgap_pl.experiment.schedules import Variant
@@ -34,6 +35,7 @@ _FOLLOWED = {
     *(f"model.network.init_args.{key}" for key in ("input_size", "hidden_sizes", "num_classes")),
     *(f"data.{key}" for key in ("rotations", "steps_per_task", "batch_size", "task_type", "num_tasks", "replay")),
     *(f"data.{key}" for key in ("buffer_size", "grow_batch", "dataset", "root", "image_size", "holdout")),
+    *(f"data.{key}" for key in ("replay_ratio", "buffer_type", "epochs_per_task", "normalize")),
     *(f"eval.{key}" for key in ("num_samples", "resample", "every_n_steps", "dense_steps", "seen_only", "seed")),
     *("eval.batch_size", "scheduler_reset.enabled", "scheduler_reset.optimizer_state", "checkpoint.every_n_steps"),
     *(f"trainer.{key}" for key in ("accelerator", "devices", "logger", "default_root_dir", "deterministic")),
@@ -57,6 +59,7 @@ class Member:
 
     def restart_schedule(self) -> None:
         model = self.variant.model
+        assert model is not None
         self.optimizer: Optimizer = model.make_optimizer([torch.zeros(1, 1, requires_grad=True)])
         self._scheduler = model.make_scheduler(self.optimizer) if model.make_scheduler else None
 
@@ -158,18 +161,20 @@ class _WithoutLoggers(Host):
 
 def train(experiment: Experiment, members: list[Member]) -> None:
     """Each member's monitor writes its files into the member's folder."""
-    data, network, device = experiment.datamodule, experiment.model.network, experiment.trainer.strategy.root_device
+    data, network, device = experiment.stream, experiment.model.network, experiment.trainer.strategy.root_device
     assert isinstance(network, MLP)
+    assert data is not None
     stack, tasks = _Stack(network, [member.seed for member in members], device), data.tasks("train", device)
-    streams = {member.seed: data.stream(tasks, member.seed) for member in members}
+    streams = {member.seed: Stream(tasks, data.plan, member.seed) for member in members}
     scores = _Scores(stack, data.tasks("eval", device), experiment.evaluation.options)
     monitors = [_monitor(experiment, member, _MemberEvaluator(scores, index)) for index, member in enumerate(members)]
 
     def batch(step: int, seed: int) -> Batch:
-        return streams[seed].batch(step)
+        inputs, targets = streams[seed].batch(step)
+        return inputs, targets
 
     for step in range(data.planned_updates):
-        if step % data.steps_per_task == 0:
+        if step == 0 or step in data.planned_task_ends:
             for member, monitor in zip(members, monitors, strict=True):
                 monitor.begin_task()
                 if experiment.settings["scheduler_reset"]["enabled"]:
@@ -186,7 +191,7 @@ def _monitor(experiment: Experiment, member: Member, evaluator: Evaluator) -> Ga
     options = experiment.evaluation.options
     seed = member.seed if options.seed is None else options.seed
     return GapMonitor(
-        experiment.model.network,
+        experiment.model,
         None,
         window=experiment.gaps.window,
         smoothing=experiment.gaps.smoothing,

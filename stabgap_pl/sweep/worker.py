@@ -1,8 +1,8 @@
 """Checking and training settings, inside a worker."""
 
 import time
-import traceback
 import warnings
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -15,13 +15,14 @@ import yaml
 from stabgap_pl.core.checks import describe_environment
 from stabgap_pl.errors import InputError
 from stabgap_pl.experiment.cli import Experiment
-from stabgap_pl.experiment.fingerprints import anything_is_edited
+from stabgap_pl.experiment.fingerprints import anything_is_edited, with_new_modules
 from stabgap_pl.experiment.fit import train
 from stabgap_pl.experiment.machine import automatic_accelerator
 from stabgap_pl.experiment.own_code import own_code
 from stabgap_pl.experiment.preflight import check_fit, check_schedule
 from stabgap_pl.experiment.schedules import ScheduleVariants, Variant
 from stabgap_pl.experiment.unused_keys import unused_keys
+from stabgap_pl.experiment.user_code import users_traceback, with_users_line
 from stabgap_pl.storage.configs import CONFIG_SUFFIXES
 from stabgap_pl.storage.files import CONFIG_FILE
 from stabgap_pl.storage.identity import OWN_CODE, contents_of, digest, identity_of
@@ -45,16 +46,17 @@ def check_together(alike: list[Setting]) -> list[Checked]:
     """Build the first valid setting in full; the others differ from it only in their schedule."""
     results, variants, environment = [], None, Environment()
     for setting in alike:
-        with warnings.catch_warnings(record=True) as caught:
+        with warnings.catch_warnings(record=True) as caught, with_new_modules() if variants is None else nullcontext():
             warnings.simplefilter("always", UserWarning)
             try:
                 if variants is None:
                     variants = ScheduleVariants(_checked_experiment(setting))
                     environment = describe_environment(variants.experiment.trainer.strategy.root_device, processes=1)
                 variant = variants.with_arguments(as_arguments(setting.schedule_overrides))
-                check_schedule(variants.experiment, variant.model)
+                if variant.model is not None:
+                    check_schedule(variants.experiment, variant.model)
             except InputError as error:
-                results.append(Checked(error=str(error)))
+                results.append(Checked(error=with_users_line(error)))
                 continue
         valid = _describe_valid(variants.experiment, variant, environment)
         names_files = valid["contents"].keys() != {OWN_CODE} or any(s in str(setting.merged()) for s in CONFIG_SUFFIXES)
@@ -64,15 +66,15 @@ def check_together(alike: list[Setting]) -> list[Checked]:
 
 def run(job: Job) -> Outcome:
     try:
-        with TemporaryDirectory() as folder:
+        with TemporaryDirectory() as folder, with_new_modules():
             experiment = _checked_experiment(job.setting, job.seed)
             if digest(experiment.setting) != job.expected:
                 return Outcome(found_contents=contents_of(experiment.setting))
             experiment.evaluation.options.dirpath = folder
             train(experiment)
             return _if_edited_meanwhile(job) or _outcome(Path(folder), experiment.settings, "single")
-    except Exception:
-        return Outcome(error=traceback.format_exc())
+    except Exception as error:
+        return Outcome(error=users_traceback(error))
 
 
 def run_together(jobs: list[Job]) -> list[Outcome]:
@@ -98,11 +100,13 @@ def time_run(setting: Setting) -> tuple[float, float]:
     """Seconds to start a run, and for each of its steps."""
     seconds, steps = [], []
     for steps_per_task in _STEPS_TIMED:
-        short = replace(setting, overrides=setting.overrides | {"data.steps_per_task": steps_per_task})
+        length = {"data.steps_per_task": steps_per_task, "data.epochs_per_task": None}
+        short = replace(setting, overrides=setting.overrides | length)
         experiment = _checked_experiment(short)
-        steps.append(experiment.datamodule.planned_updates)
+        steps.append(experiment.trainer.max_steps)
         start = time.perf_counter()
-        run(Job(short, 0, "timing", digest(experiment.setting)))
+        if error := run(Job(short, 0, "timing", digest(experiment.setting))).error:
+            raise InputError(error.strip().rpartition("\n")[2])
         seconds.append(time.perf_counter() - start)
     return seconds[1], max(0, seconds[2] - seconds[1]) / (steps[2] - steps[1])
 
@@ -118,7 +122,8 @@ def _checked_experiment(setting: Setting, seed: int = 0) -> Experiment:
     trainer = experiment.trainer
     if trainer.world_size > 1:
         raise InputError("A sweep gives each run one device, so trainer.devices and trainer.num_nodes must be 1.")
-    if trainer.max_steps < experiment.datamodule.planned_updates or experiment.settings["trainer"]["max_time"]:
+    stream = experiment.stream
+    if stream and (trainer.max_steps < stream.planned_updates or experiment.settings["trainer"]["max_time"]):
         raise InputError("trainer.max_steps and max_time would leave runs unfinished. Set data.steps_per_task.")
     check_fit(experiment)
     return experiment
@@ -130,8 +135,8 @@ def _describe_valid(experiment: Experiment, variant: Variant, environment: Envir
         "identity": identity_of({"setting": variant.setting, "environment": environment, **variant.settings["gap"]}),
         "contents": contents_of(variant.setting),
         "accelerator": "auto" if is_automatic else experiment.trainer.strategy.root_device.type,
-        "steps": experiment.datamodule.planned_updates,
-        "tasks": experiment.datamodule.num_tasks,
+        "steps": experiment.stream.planned_updates if experiment.stream else 0,
+        "tasks": experiment.stream.num_tasks if experiment.stream else 0,
         "unused": unused_keys(variant.settings, variant.model),
     }
 
@@ -145,7 +150,7 @@ def _if_edited_meanwhile(job: Job) -> Outcome | None:
 def _outcome(folder: Path, settings: dict[str, Any], engine: str) -> Outcome:
     metrics = read_metrics(folder)
     if metrics is None or metrics["status"] == "running":
-        return Outcome(error="The run stopped before its last step.")
+        return Outcome(error=f"The run is unfinished. {metrics['unfinished_because'] if metrics else ''}")
     write_metrics(folder, metrics | {"engine": engine})
     (folder / CONFIG_FILE).write_text(yaml.safe_dump(settings, sort_keys=False))
-    return Outcome(identity_of(metrics), {path.name: path.read_bytes() for path in folder.iterdir()})
+    return Outcome.of_folder(identity_of(metrics), folder)

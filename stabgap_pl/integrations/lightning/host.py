@@ -1,6 +1,6 @@
 """Evaluating as a Trainer's validation would, and logging to its loggers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
@@ -46,6 +46,9 @@ class LightningHost(Host):
                         "Prepare it in setup('fit') too, or pass eval_sets."
                     ) from error
         raise InputError("There is nothing to evaluate: pass eval_sets, or fit a datamodule with a test_dataloader().")
+
+    def task_classes(self) -> Sequence[Sequence[int]]:
+        return getattr(self._datamodule, "task_classes", None) or super().task_classes()
 
     def transfer_batch(self, batch: Any, device: torch.device, task_index: int) -> Any:
         batch = self._hook("on_before_batch_transfer")(self._trainer.precision_plugin.convert_input(batch), task_index)

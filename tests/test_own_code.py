@@ -1,0 +1,244 @@
+"""The user's own module, datamodule or script, through `fit`, `sweep` and `report`."""
+
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import yaml
+from lightning.pytorch import seed_everything
+
+from stabgap_pl import PerIterationEvalCallback, load
+from stabgap_pl.cli.main import main
+from stabgap_pl.experiment import fingerprints
+from tests import own_classes
+from tests.models import trainer
+from tests.runs import ROOT, curves, error_of, fit, metrics, resume
+from tests.studies import records, report
+from tests.sweeps import TINY, sweep
+
+MODULE = ["--model=tests.own_classes.Module", "--trainer.accelerator=cpu"]
+OWN = [*MODULE, "--data=tests.own_classes.Data", "--trainer.reload_dataloaders_every_n_epochs=1"]
+ON_STREAM = [*MODULE, *(f"--{key}={value}" for key, value in TINY.items())]
+SCRIPT = """
+from pathlib import Path
+from stabgap_pl import GapMonitor, PerIterationEvalCallback
+from tests.models import Net, eval_sets, fit_tasks, learn, loader
+import torch
+from helper import LR
+
+MODEL = torch.nn.Linear(6, 3)  # made on import
+
+def loop(setting, seed, dirpath, tasks=3):
+    with GapMonitor(MODEL, eval_sets(), num_samples=50, dirpath=dirpath) as monitor:
+        for index in range(tasks):
+            monitor.begin_task()
+            learn(MODEL, loader(index), monitor, lr=LR * setting.get("factor", 1))
+    (dirpath / "notes").mkdir()
+    seen = [setting, seed, monitor.summary["setting"], monitor.summary["run_seed"]]
+    (dirpath / "notes/seen.txt").write_text(repr(seen))
+
+def lightning(setting, seed, dirpath):
+    fit_tasks(Net(), PerIterationEvalCallback(eval_sets()))
+
+def nested(setting, seed, dirpath):
+    fit_tasks(Net(), PerIterationEvalCallback(eval_sets(), dirpath=dirpath / "a/b", setting={"mine": 1}))
+
+def early(setting, seed, dirpath):
+    loop(setting, seed, dirpath, tasks=2)
+
+def silent(setting, seed, dirpath):
+    pass
+
+def broken(setting, seed, dirpath):
+    return setting["missing"]
+
+def short(setting):
+    pass
+"""
+
+
+@pytest.fixture(autouse=True)
+def own_process(isolated, monkeypatch):
+    """Each test's modules are gone after it."""
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    monkeypatch.setattr(fingerprints, "_loaded", {})
+    yield
+    for name in ("mine", "project", "train", "helper"):
+        sys.modules.pop(name, None)
+
+
+def script_sweep(function, folder=".", **content):
+    Path(folder).mkdir(exist_ok=True)
+    Path(folder, "train.py").write_text(SCRIPT)
+    Path(folder, "helper.py").write_text("LR = 0.3")
+    Path(folder, "sweep.yaml").write_text(yaml.safe_dump({"function": f"train.{function}"} | content))
+
+
+@pytest.mark.parametrize(
+    ("example", "shorter", "baseline"),
+    [
+        ("own_method", TINY | {"data.rotations": [0, 80]}, "method=ER"),
+        ("own_module", {"data.init_args.images": 300, "trainer.accelerator": "cpu"}, "replayed=0"),
+        ("own_script", {"images": 300}, "momentum=0"),
+    ],
+)
+def test_each_example_goes_to_a_paired_comparison_in_two_commands(example, shorter, baseline, pictures):
+    shutil.copytree(ROOT / "examples" / example, ".", dirs_exist_ok=True)
+    content = yaml.safe_load(Path("sweep.yaml").read_text())
+    Path("sweep.yaml").write_text(yaml.safe_dump(content | {"set": content.get("set", {}) | shorter}))
+    results = sweep("--seeds=2")
+    report("out", f"--baseline={baseline}")
+    (row,) = (row for row in records("differences") if row["metric"] == "anytime_accuracy")
+    assert (row["baseline"], row["pairs"]) == (baseline, "2")
+    assert float(row["difference"]) == pytest.approx(
+        np.diff(results.anytime_accuracy.to_numpy().reshape(2, 2).mean(1))[0]
+    )
+    assert float(row["difference"]) != 0
+
+
+def test_own_classes_train_as_under_the_users_own_trainer():
+    run = fit(*OWN, "--trainer.max_epochs=3", "--model.lr=0.1", "--seed_everything=4", small=False, draws=True)
+    seed_everything(4)
+    alone = trainer(PerIterationEvalCallback(dirpath="alone"), max_epochs=3, reload_dataloaders_every_n_epochs=1)
+    alone.fit(own_classes.Module(lr=0.1), own_classes.Data())
+    assert curves(run).equals(curves("alone"))
+    assert (metrics(run)["status"], metrics(run)["task_ends"]) == ("finished", [6, 12, 18])
+    assert curves(fit(f"--config={run}/config.yaml", small=False)).equals(curves(run))
+
+
+def test_own_data_resumes_from_the_last_epochs_end_and_its_length_tells_runs_apart(capsys):
+    Path("crash").touch()
+    with pytest.raises(RuntimeError, match="crash"):
+        fit(*OWN, "--trainer.max_epochs=3", small=False)
+    Path("crash").unlink()
+    resumed = resume("lightning_logs/version_0")
+    assert curves(resumed).equals(curves(fit(*OWN, "--trainer.max_epochs=3", small=False)))  # it has no shuffle
+    fit(*OWN, "--trainer.max_epochs=3", "--trainer.max_steps=15", small=False)
+    assert load("lightning_logs").runs.setting.tolist() == ["max_steps=-1", "max_steps=15"]
+    assert "test_step" in error_of(capsys, "test", f"--ckpt_path={resumed}/checkpoints/last.ckpt")
+
+
+def test_a_metric_and_a_predict_fn_in_the_config():
+    f1 = {
+        "class_path": "torchmetrics.F1Score",
+        "init_args": {"task": "multiclass", "num_classes": 3, "average": "macro"},
+    }
+    options = {"metric": {"f1": f1, "loss": "loss"}, "predict_fn": "tests.own_classes.negated"}
+    Path("eval.yaml").write_text(yaml.safe_dump({"eval": options}))
+    run = fit(*OWN, "--trainer.max_epochs=3", "--config=eval.yaml", small=False)
+    both = {"f1": own_classes.F1, "loss": "loss"}
+    evaluate = PerIterationEvalCallback(dirpath="alone", metric=both, predict_fn=own_classes.negated)
+    seed_everything(0)
+    trainer(evaluate, max_epochs=3, reload_dataloaders_every_n_epochs=1).fit(own_classes.Module(), own_classes.Data())
+    assert curves(run).equals(curves("alone"))
+    assert "content of tests.own_classes.negated" in metrics(run)["setting"]
+    assert curves(resume(run)).equals(curves(run))
+
+
+def test_an_own_module_on_our_stream_gets_its_sizes_and_resumes_exactly():
+    sized = [*ON_STREAM, "--model.input_size=null", "--model.num_classes=null", "--ema.decay=0.5"]
+    alone = fit(*sized, small=False)
+    assert metrics(alone)["task_ends"] == [5, 10, 15]
+    assert curves(resume(fit(*sized, "--trainer.max_steps=7", small=False))).equals(curves(alone))
+
+
+def test_our_classifier_on_own_data():
+    network = "--model.network={class_path: stabgap_pl.MLP, init_args: {input_size: 6, hidden_sizes: [4]}}"
+    run = fit(*OWN[1:], network, "--trainer.max_epochs=3", small=False)
+    assert metrics(run)["status"] == "finished"
+    assert main(["test", f"--ckpt_path={run}/checkpoints/last.ckpt"]) == 0
+
+
+@pytest.mark.filterwarnings("ignore:.*will be overridden")
+@pytest.mark.parametrize(
+    ("args", "named"),
+    [
+        (OWN, "trainer.max_epochs or trainer.max_steps"),
+        ([*OWN, "--trainer.max_epochs=3", "--trainer.max_time=00:01:00:00"], "would pass for finished"),
+        ([*OWN[1:], "--trainer.max_epochs=3", "--model.method=LwF"], "stabgap's own stream"),
+        (["--model=tests.models.TaskPerEpoch"], "data.class_path"),
+        ([*ON_STREAM, "--optimizer=SGD", "--lr_scheduler=ExponentialLR", "--lr_scheduler.gamma=0.9"], "never step"),
+        ([*ON_STREAM, "--model=tests.own_classes.TwoOptimizers"], "2 optimizer steps in 1 batches"),
+    ],
+)
+def test_what_would_give_wrong_curves_is_refused(args, named, capsys):
+    assert main(["fit", *args]) == 2
+    assert named in capsys.readouterr().err
+
+
+def test_a_function_gets_its_setting_as_written_and_its_monitor_learns_it():
+    Path("defaults.yaml").write_text("optim: {name: sgd, lr: 1}\nthreads: 9")
+    script_sweep("loop", base="defaults.yaml", seeds=[7], grid={"optim.lr": [2], "gap.size": [[1, 2]]})
+    results = sweep()
+    setting = {"optim": {"name": "sgd", "lr": 2}, "threads": 9, "gap.size": [1, 2]}
+    flat = {"optim.name": "sgd", "optim.lr": 2, "threads": 9, "gap.size": [1, 2]}
+    assert Path("out", results.run[0], "notes/seen.txt").read_text() == repr([setting, 7, flat, 7])
+    assert metrics(Path("out", results.run[0]))["sampling"]["seed"] == 7
+
+
+def test_a_function_sweep_continues_and_no_run_depends_on_another():
+    script_sweep("loop", seeds=[1], grid={"factor": [1.0]})
+    first, name = sweep(), metrics(next(Path("out/runs").iterdir()))["run_id"]
+    script_sweep("loop", seeds=2, grid={"factor": [0.5, 1]})
+    assert sweep()[3:].reset_index(drop=True).equals(first)
+    assert metrics(Path("out", first.run[0]))["run_id"] == name
+    assert sweep(out="fresh").equals(sweep())
+    Path("helper.py").write_text("LR = 0.15")
+    assert sweep().anytime_accuracy[2:].tolist() == load("fresh").runs.anytime_accuracy[:2].tolist()
+
+
+@pytest.mark.parametrize(("function", "setting"), [("lightning", {"a": 1}), ("nested", {"mine": 1, "a": 1})])
+def test_callbacks_in_a_function_need_not_be_told_anything(function, setting):
+    script_sweep(function, "elsewhere", seeds=[3], grid={"a": [1]})
+    assert main(["sweep", "--config=elsewhere/sweep.yaml", "--out=out", "--workers=0"]) == 0
+    (run,) = Path("out/runs").iterdir()
+    assert (metrics(run)["setting"], metrics(run)["run_seed"], len(curves(run))) == (setting, 3, 19)
+    assert len(load("out").runs) + len(load("out").left_out) == 1
+
+
+def test_a_function_in_a_search_on_worker_processes(monkeypatch, capsys):
+    monkeypatch.syspath_prepend(ROOT)
+    script_sweep("loop", search={"trials": 3, "ranges": {"factor": {"low": 0.1, "high": 1.0}}}, rerun={"seeds": 1})
+    assert sweep(where="--workers=1").stage.tolist() == ["search"] * 3 + ["rerun"]
+    assert "your own evaluation sets" in capsys.readouterr().out
+    assert main(["sweep", "--config=sweep.yaml", "--out=out", "--workers=0", "--dry-run"]) == 0
+
+
+@pytest.mark.parametrize(
+    ("function", "shown"),
+    [("early", "Only 2 of 3 tasks"), ("silent", "must measure one run"), ("broken", 'return setting["missing"]')],
+)
+def test_a_function_that_fails_is_told_why(function, shown, capsys):
+    script_sweep(function)
+    assert not len(sweep(code=1))
+    assert shown in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("function", "content", "named"),
+    [
+        ("py", {}, "such as train.main"),
+        ("absent", {}, "no attribute 'absent'"),
+        ("short", {}, "must take (setting, seed, dirpath)"),
+        ("loop", {"grid": {"seed": [1]}}, "`seeds`"),
+        ("loop", {"grid": {"optim": {"lr": [1, 2]}}}, "optim.NAME"),
+    ],
+)
+def test_a_bad_function_sweep_is_refused(function, content, named, capsys):
+    script_sweep(function, **content)
+    assert named in error_of(capsys, "sweep", "--config=sweep.yaml", "--out=out", "--workers=0")
+
+
+@pytest.mark.parametrize("line", ["import missing_library", "x = (1,"])
+@pytest.mark.parametrize(
+    "command", [["sweep", "-c", "sweep.yaml", "--out=o", "--workers=0"], ["fit", "--model=train.Net"]]
+)
+def test_an_error_on_import_names_the_users_line(line, command, capsys):
+    script_sweep("loop")
+    Path("helper.py").write_text(f"LR = 1\n{line}")
+    assert main(command) == 2
+    error = capsys.readouterr().err
+    assert "helper.py" in error
+    assert "line 2" in error

@@ -1,7 +1,7 @@
 """A method of ten lines. From this folder:
 
 stabgap sweep --config sweep.yaml --out lightning_logs/warm_up
-stabgap report lightning_logs/warm_up --baseline method=ER
+stabgap report lightning_logs/warm_up --baseline ER
 """
 
 from torch.nn import functional

@@ -108,7 +108,7 @@ class Study:
                 raise InputError(f"--label must give each setting a name of its own, which {name!r} is not.")
 
     def _find(self, option: str, text: str) -> Group:
-        """A whole label wins over a whole word or number in it, and that over any part: lr=0.1 does not mean lr=0.15."""
+        """A whole label wins over a whole word in it, and that over any part: lr=0.1 does not mean lr=0.15."""
         for fits in (str.__eq__, _has_word, str.__contains__):
             for names in (self.names, self._first_names):
                 found = [group for group, name in names.items() if fits(name, text)]

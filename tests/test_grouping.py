@@ -186,6 +186,14 @@ def test_load_gives_tidy_tables():
         load("nowhere")
 
 
+def test_curves_that_a_spreadsheet_has_saved_again_load_the_same():
+    run = fit("--eval.seen_only=true", "--eval.metric={accuracy: accuracy, loss: loss}")
+    before = [load(run, metric=name).curves for name in ("accuracy", "loss")]
+    text = (run / "curves.csv").read_text().replace(",", ";").replace(".", ",")
+    (run / "curves.csv").write_text(text, "utf-8-sig", newline="\r\n")
+    assert all(load(run, metric=one.metric[0]).curves.equals(one) for one in before)
+
+
 def test_load_gives_the_curves_of_a_run_and_imports_no_torch():
     run = fit(config="cyclic")
     wide = load(run).curves.pivot_table("score", ["step", "train_task", "lr"], "task").reset_index()

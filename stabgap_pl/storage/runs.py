@@ -3,19 +3,24 @@
 import json
 import math
 import os
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from stabgap_pl.errors import InputError
-from stabgap_pl.metrics.curves import Curves, Measure, Values
+from stabgap_pl.limits import MAX_CURVE_FILE_BYTES, check_count
+from stabgap_pl.metrics.curves import Curves, Measure, Steps, Values
 from stabgap_pl.metrics.summary import remeasure
 from stabgap_pl.storage import formats
 from stabgap_pl.storage.files import CURVES_FILE, METRICS_FILE, RAW, column_name, current, replacing, write_json
 from stabgap_pl.storage.schemas import MeasureResults, Status
+
+Columns = tuple[Steps, Callable[[str], Values]]  # the steps, and each column by name
 
 _TAIL_BYTES = 2048
 
@@ -93,11 +98,8 @@ def is_whole(directory: Path, metrics: Mapping[str, Any]) -> bool:
 
 def read_curves(directory: Path, metrics: Mapping[str, Any], channel: str = "") -> Curves:
     """The curves beside `metrics`: the main metric's, or another channel's."""
-    # Late, since training never reads a table and pandas is slow to import.
-    from stabgap_pl.storage.importers.delimited import read_delimited
-    from stabgap_pl.storage.importers.series import read_own_columns
-
-    steps, read = read_own_columns(read_delimited(current(directory / CURVES_FILE), "step"))
+    path = current(directory / CURVES_FILE)
+    steps, read = _columns_as_written(path) or _columns_as_saved(path)
 
     def scores(channel: str) -> Values:
         return np.column_stack([read(column_name(channel, task + 1)) for task in range(len(metrics["task_names"]))])
@@ -114,6 +116,32 @@ def read_curves(directory: Path, metrics: Mapping[str, Any], channel: str = "") 
         tuple(metrics["task_order"]),
         np.array(own["start_scores"], float) if own["start_scores"] and channel != RAW else None,
     )
+
+
+def _columns_as_written(path: Path) -> Columns | None:
+    """Several times as fast as the general reader, which counts over thousands of runs. None if it has been edited."""
+    check_count(f"The size in bytes of {path}", path.stat().st_size, least=0, most=MAX_CURVE_FILE_BYTES)
+    header, _, body = path.read_bytes().partition(b"\n")
+    if not (re.fullmatch(rb"step,train_task(,[\w-]+)+", header) and body.endswith(b"\n") and body[:1].isdigit()):
+        return None
+    filled = body.replace(b",,", b",nan,").replace(b",,", b",nan,").replace(b",\n", b",nan\n")
+    try:
+        columns = dict(
+            zip(header.decode().split(","), np.loadtxt(BytesIO(filled), delimiter=",", ndmin=2).T, strict=True)
+        )
+    except ValueError:
+        return None
+    steps = columns["step"].astype(np.int64)
+    is_in_order = (np.diff(steps) > 0).all()
+    return (steps, lambda name: columns.get(name, np.full(len(steps), np.nan)).copy()) if is_in_order else None
+
+
+def _columns_as_saved(path: Path) -> Columns:
+    # Late, since training never reads a table and pandas is slow to import.
+    from stabgap_pl.storage.importers.delimited import read_delimited
+    from stabgap_pl.storage.importers.series import read_own_columns
+
+    return read_own_columns(read_delimited(path, "step"))
 
 
 class CurvesWriter:

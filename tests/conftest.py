@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 import torch
@@ -41,6 +42,7 @@ def pictures(monkeypatch):
 def isolated(tmp_path, monkeypatch):
     """Each test has its own working folder, and leaves no seed, thread count or choice of kernels behind."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [*sys.path])
     environment, threads = dict(os.environ), torch.get_num_threads()
     yield
     os.environ.clear()

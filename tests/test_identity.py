@@ -36,7 +36,6 @@ def lab(isolated, monkeypatch):
     Path("lab/sizes.py").write_text("WIDTH = 8")
     Path("lab/plots.py").write_text("")
     monkeypatch.syspath_prepend(Path.cwd())
-    monkeypatch.setattr(fingerprints, "_loaded", {})  # each test is a new process
     yield
     for name in [name for name in sys.modules if name.partition(".")[0] == "lab"]:
         del sys.modules[name]

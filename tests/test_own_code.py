@@ -1,7 +1,6 @@
 """The user's own module, datamodule or script, through `fit`, `sweep` and `report`."""
 
 import shutil
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +10,6 @@ from lightning.pytorch import seed_everything
 
 from stabgap_pl import PerIterationEvalCallback, load
 from stabgap_pl.cli.main import main
-from stabgap_pl.experiment import fingerprints
 from tests import own_classes
 from tests.models import trainer
 from tests.runs import ROOT, curves, error_of, fit, metrics, resume
@@ -57,16 +55,6 @@ def broken(setting, seed, dirpath):
 def short(setting):
     pass
 """
-
-
-@pytest.fixture(autouse=True)
-def own_process(isolated, monkeypatch):
-    """Each test's modules are gone after it."""
-    monkeypatch.setattr(sys, "path", [*sys.path])
-    monkeypatch.setattr(fingerprints, "_loaded", {})
-    yield
-    for name in ("mine", "project", "train", "helper"):
-        sys.modules.pop(name, None)
 
 
 def script_sweep(function, folder=".", **content):

@@ -13,14 +13,15 @@ from lightning.pytorch.callbacks import Checkpoint, DeviceStatsMonitor, Learning
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from stabgap_pl.data.datamodule import TaskStreamDataModule
-from stabgap_pl.errors import InputError, as_input_error
+from stabgap_pl.errors import as_input_error
 from stabgap_pl.experiment import machine
 from stabgap_pl.experiment.checkpoints import ExactResume, LastCheckpoint
-from stabgap_pl.experiment.fingerprints import identify, loading_afresh
+from stabgap_pl.experiment.fingerprints import identify
+from stabgap_pl.experiment.loading import loading_afresh
 from stabgap_pl.experiment.look_ahead import last_arguments, look_ahead, names_class, names_other_optimizer
+from stabgap_pl.experiment.one_epoch import OneEpochCheck
 from stabgap_pl.experiment.parser import ShortErrorParser, add_callback_arguments, set_classifier_defaults
 from stabgap_pl.experiment.progress import RunProgressBar
-from stabgap_pl.experiment.user_code import find_user_modules
 from stabgap_pl.integrations.lightning.evaluation import PerIterationEvalCallback
 from stabgap_pl.integrations.lightning.gap_metrics import GapMetricsCallback
 from stabgap_pl.integrations.lightning.weight_average import WeightAverageCallback
@@ -62,7 +63,6 @@ class Experiment(LightningCLI):
 
         A `headless` run has no logger, checkpoint or progress bar, and ignores the cluster it may be on.
         """
-        find_user_modules()
         for name in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning"):  # device lists and advertisements
             logging.getLogger(name).setLevel(logging.WARNING)
         self.command, self._headless = command, headless
@@ -204,14 +204,3 @@ class Experiment(LightningCLI):
         if given["enable_progress_bar"] is not False and not any(isinstance(cb, ProgressBar) for cb in callbacks):
             callbacks.append(RunProgressBar(self.evaluation))
         return callbacks
-
-
-class OneEpochCheck(Callback):
-    """For the user's own module on our stream."""
-
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if pl_module.automatic_optimization and any(one.interval == "epoch" for one in trainer.lr_scheduler_configs):
-            raise InputError(
-                "stabgap's stream is one epoch, so this LR scheduler would never step. Have configure_optimizers give "
-                'it "interval": "step".'
-            )

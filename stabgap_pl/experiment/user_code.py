@@ -25,12 +25,6 @@ def is_users_file(path: Path) -> bool:
     return path.suffix == ".py" and not any(map(path.is_relative_to, _NOT_THE_USERS))
 
 
-def find_user_modules() -> None:
-    """Let a class path name a file in the working folder. It comes last, so it cannot shadow a package."""
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
-
-
 def source_files(name: str) -> list[Path]:
     """The files behind a dotted name; none for any other text.
 

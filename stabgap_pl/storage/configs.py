@@ -38,8 +38,6 @@ def read_config(path: Path) -> dict[str, Any]:
     config = _read_yaml(path)
     if not isinstance(config, dict):
         raise InputError(f"{path} holds no `key: value` settings.")
-    if "config" in config:
-        raise InputError(f"{path} has a key `config`, but one config cannot include another. Give --config twice.")
     return config
 
 
@@ -58,6 +56,8 @@ def with_named_configs(config: Mapping[str, Any], folder: Path, above: int = 0) 
 
     Such a name is relative to `folder`, or else to the working folder. Deeper keys are arguments, which may be paths.
     """
+    if "config" in config and not above:
+        raise InputError("A config has the key `config`, but one config cannot include another. Give --config twice.")
     whole = {}
     for key, value in config.items():
         depth, own_folder = above + len(str(key).split(".")), folder
@@ -80,6 +80,15 @@ def _read_yaml(path: Path) -> Any:
         raise InputError(f"{path}{line}: {error.problem}.") from error
     except (yaml.YAMLError, UnicodeDecodeError, RecursionError) as error:
         raise InputError(f"{path} is not a YAML file in UTF-8.") from error
+
+
+def checked_section(content: Any, name: str, keys: tuple[str, ...]) -> dict[str, Any]:
+    if not isinstance(content, dict):
+        raise InputError(f"{name} must be a mapping with the keys {', '.join(keys)}.")
+    for key in content:
+        if key not in keys:
+            raise InputError(f"{name} has the unknown key {key!r}; it takes {', '.join(keys)}.")
+    return {key: value for key, value in content.items() if value is not None}
 
 
 def flatten(config: Mapping[Any, Any], depth: int = 8) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 import inspect
 import json
 import os
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import chdir, contextmanager
 from importlib import import_module
@@ -18,9 +17,10 @@ from stabgap_pl.core import random_state
 from stabgap_pl.core.assignment import Assignment
 from stabgap_pl.core.checks import describe_environment
 from stabgap_pl.errors import InputError, as_input_error
-from stabgap_pl.experiment.fingerprints import contents_named_in, loading_afresh, with_new_modules
+from stabgap_pl.experiment.fingerprints import contents_named_in
+from stabgap_pl.experiment.loading import loading_afresh, with_new_modules
 from stabgap_pl.experiment.machine import automatic_accelerator
-from stabgap_pl.experiment.user_code import find_user_modules, users_traceback, with_users_line
+from stabgap_pl.experiment.user_code import users_traceback, with_users_line
 from stabgap_pl.seeding import SEED_VARIABLE
 from stabgap_pl.storage.configs import flatten
 from stabgap_pl.storage.files import CURVES_FILE, METRICS_FILE
@@ -70,7 +70,7 @@ def _loaded(setting: Setting, assignment: Assignment | None = None) -> Iterator[
             os.environ |= assignment.as_environment() | {SEED_VARIABLE: str(assignment.run_seed)}
             random_state.seed(assignment.run_seed, torch.device("cpu"))
             torch.manual_seed(assignment.run_seed)
-        with loading_afresh():
+        with loading_afresh(named.folder):
             function = _import(named)
             _describe(setting)  # takes the digests of what has just been imported
         with torch.enable_grad():
@@ -89,8 +89,6 @@ def _import(named: Function) -> Callable[..., object]:
         raise InputError(
             f"function {named.name} may be in {' or in '.join(origins)}. Run the sweep from its own folder."
         )
-    find_user_modules()
-    sys.path += [named.folder] * (named.folder not in sys.path)
     try:
         with as_input_error(f"Cannot load function {named.name}"):
             function: Callable[..., object] = getattr(import_module(module), name)

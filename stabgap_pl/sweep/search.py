@@ -6,8 +6,9 @@ from stabgap_pl.errors import InputError
 from stabgap_pl.report.groups import Group
 from stabgap_pl.seeding import Purpose, generator
 from stabgap_pl.sweep.runner import Runner
+from stabgap_pl.sweep.search_space import Search
 from stabgap_pl.sweep.settings import Setting
-from stabgap_pl.sweep.spec import Search, SweepSpec
+from stabgap_pl.sweep.spec import SweepSpec
 
 
 def probe_settings(spec: SweepSpec, search: Search) -> list[Setting]:

@@ -1,19 +1,17 @@
 """Reading a sweep file."""
 
-import hashlib
-import json
 import math
 import random
 import re
 import sys
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from stabgap_pl.errors import InputError
 from stabgap_pl.limits import MAX_SWEEP_RUNS, check_count
 from stabgap_pl.metrics.registry import DEFAULT_RANKING, RUN_METRICS
-from stabgap_pl.storage.configs import flatten, read_config, with_named_configs
+from stabgap_pl.storage.configs import checked_section, flatten, read_config, with_named_configs
+from stabgap_pl.sweep.search_space import Search
 from stabgap_pl.sweep.settings import Function, Setting
 
 _KEYS = ("function", "base", "set", "seeds", "grid", "sample", "sample_seed", "search", "rank_by", "rerun")
@@ -22,19 +20,6 @@ _ACCELERATOR = "trainer.accelerator"
 _HOLDOUT = "data.holdout"
 _SEARCH_HOLDOUT = 0.1
 _FIRST_FRESH_SEED = 1000
-
-
-@dataclass(frozen=True)
-class Search:
-    trials: int
-    ranges: dict[str, Any]
-    seed: int
-
-    @property
-    def name(self) -> str:
-        """What its trials are stored under. 1 and 1.0 differ here, since whole bounds give whole numbers."""
-        text = json.dumps([self.ranges, self.seed], sort_keys=True, default=str)
-        return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 class SweepSpec:
@@ -52,7 +37,7 @@ class SweepSpec:
         only_grid: int | None = None,
     ) -> None:
         self.path = path
-        content = _section(read_config(path) | changes, str(path), _KEYS)
+        content = checked_section(read_config(path) | changes, str(path), _KEYS)
         self._bases: dict[str, dict[str, Any]] = {}
         self._files: dict[tuple[str, str], Any] = {}
         self._base = content.get("base")
@@ -65,7 +50,7 @@ class SweepSpec:
         self.rank_by: str = content.get("rank_by", DEFAULT_RANKING)
         if self.rank_by not in [*RUN_METRICS]:
             raise InputError(f"rank_by is {self.rank_by!r}; the metrics are {', '.join(RUN_METRICS)}.")
-        self._read_rerun(_section(content.get("rerun", {}), "rerun", ("best", "seeds")) | rerun)
+        self._read_rerun(checked_section(content.get("rerun", {}), "rerun", ("best", "seeds")) | rerun)
         self.search = self._search(content["search"]) if "search" in content else None
         if self.search and content.keys() & {"grid", "sample"}:
             raise InputError("A sweep has either a `search` or a `grid`; `set` fixes values for a search.")
@@ -193,24 +178,9 @@ class SweepSpec:
         return [{key: value if isinstance(value, list) else [value] for key, value in one.items()} for one in grids]
 
     def _search(self, content: Any) -> Search:
-        search = _section(content, "search", ("trials", "ranges", "seed"))
-        check_count("search.trials", search.get("trials"))
-        check_count("search.seed", search.get("seed", 0), least=0, most=2**31)
+        search = checked_section(content, "search", ("trials", "ranges", "seed"))
         ranges = self._overrides(search.get("ranges"), "search.ranges", depth=1)
-        check_count("The number of search.ranges", len(ranges))
-        for key, values in ranges.items():
-            if not isinstance(values, list) or not values:
-                bounds = _section(values, f"The range of {key}", ("low", "high", "log"))
-                low, high = bounds.get("low"), bounds.get("high")
-                if not (
-                    isinstance(low, int | float)
-                    and isinstance(high, int | float)
-                    and -math.inf < low <= high < math.inf
-                ):
-                    raise InputError(f"The range of {key} needs numbers low <= high, got {low!r} and {high!r}.")
-                if bounds.get("log") and low <= 0:
-                    raise InputError(f"The range of {key} is logarithmic, so low must be above 0.")
-        return Search(search["trials"], ranges, search.get("seed", 0))
+        return Search(search.get("trials", 0), ranges, search.get("seed", 0))
 
     def _read_rerun(self, rerun: dict[str, Any]) -> None:
         self.rerun_best = rerun.get("best", 1 if rerun else 0)
@@ -222,15 +192,6 @@ class SweepSpec:
 
 def _depth(key: str) -> int:
     return key.removesuffix(".class_path").replace(".init_args", "").count(".")
-
-
-def _section(content: Any, name: str, keys: tuple[str, ...]) -> dict[str, Any]:
-    if not isinstance(content, dict):
-        raise InputError(f"{name} must be a mapping with the keys {', '.join(keys)}.")
-    for key in content:
-        if key not in keys:
-            raise InputError(f"{name} has the unknown key {key!r}; it takes {', '.join(keys)}.")
-    return {key: value for key, value in content.items() if value is not None}
 
 
 def _seeds(content: Any, name: str, first: int) -> list[int]:

@@ -15,8 +15,8 @@ import yaml
 from stabgap_pl.core.checks import describe_environment
 from stabgap_pl.errors import InputError
 from stabgap_pl.experiment.cli import Experiment
-from stabgap_pl.experiment.fingerprints import anything_is_edited, with_new_modules
 from stabgap_pl.experiment.fit import train
+from stabgap_pl.experiment.loading import anything_is_edited, with_new_modules
 from stabgap_pl.experiment.machine import automatic_accelerator
 from stabgap_pl.experiment.own_code import own_code
 from stabgap_pl.experiment.preflight import check_fit, check_schedule

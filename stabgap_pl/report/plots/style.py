@@ -73,7 +73,7 @@ def add_legend(figure: Figure, handles: Sequence[Artist], names: Sequence[str]) 
     width = figure.get_figwidth()
     labels = [wrapped(name, width - 0.6) for name in names]
     longest = max(len(line) for label in labels for line in label.split("\n"))
-    rows = math.ceil(len(labels) / max(1, int(width / (longest / _CHARACTERS_PER_INCH + 0.55))))
+    rows = math.ceil(len(labels) / max(1, int(width / (longest / _CHARACTERS_PER_INCH + 0.45))))
     columns = math.ceil(len(labels) / rows)
     figure.set_figheight(figure.get_figheight() + 0.17 * (rows + sum(label.count("\n") for label in labels)))
     legend = figure.legend(

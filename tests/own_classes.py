@@ -5,6 +5,7 @@ from pathlib import Path
 import torch
 from lightning.pytorch import LightningDataModule, LightningModule
 from torch import nn
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.utils.data import DataLoader
 from torchmetrics import F1Score
 
@@ -17,6 +18,7 @@ class Module(LightningModule):
     def __init__(self, lr: float = 0.3, input_size: int | None = 6, num_classes: int | None = 3):
         super().__init__()
         self.save_hyperparameters()
+        self.lr = lr
         self.layers = nn.Sequential(nn.Flatten(), nn.Linear(input_size, num_classes))
 
     def forward(self, inputs):
@@ -31,7 +33,25 @@ class Module(LightningModule):
         return loss
 
     def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), lr=self.hparams.lr, momentum=0.5)
+        return torch.optim.SGD(self.parameters(), lr=self.lr, momentum=0.5)
+
+
+class Plateau(Module):
+    """It halves its LR at every chance, and freezes its bias in the second task."""
+
+    def __init__(self, interval: str, input_size: int | None = 6, num_classes: int | None = 3):
+        super().__init__(input_size=input_size, num_classes=num_classes)
+        self.interval = interval
+
+    def training_step(self, batch):
+        self.log("flat", 1.0)
+        if self.global_step == 5:
+            self.layers[1].bias.requires_grad_(False)
+        return super().training_step(batch)
+
+    def configure_optimizers(self):
+        scheduler = ReduceLROnPlateau(optimizer := super().configure_optimizers(), factor=0.5, patience=0)
+        return [optimizer], [{"scheduler": scheduler, "interval": self.interval, "monitor": "flat"}]
 
 
 class TwoOptimizers(Module):

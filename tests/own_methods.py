@@ -72,6 +72,36 @@ class Hoarding(Method):
         self.teacher = deepcopy(network)
 
 
+class Hooking(Method):
+    """Its hooks share objects with its attributes, and it keeps state in the network."""
+
+    def setup(self, network):
+        self.mask, taken = torch.ones(24), []
+        mask, self.features = self.mask, taken
+        network.layers[0].bias.register_hook(lambda gradient: gradient * mask)
+        network.layers[0].register_forward_hook(lambda _, inputs, output: taken.__setitem__(slice(None), [output]))
+
+    def on_task_start(self, network, task):
+        self.mask[task.number :: 3] = 0
+        if task.number == 2:
+            self.handles = [
+                network.layers[1].weight.register_hook(lambda gradient: 2 * gradient),
+                network.register_forward_hook(lambda module, inputs, logits: logits / 2),
+            ]
+        for handle in self.handles if task.number == 3 else ():
+            handle.remove()
+
+    def loss(self, network, batch):
+        loss = super().loss(network, batch) + self.features.pop().square().mean()
+        if batch.task > 1:
+            loss = loss + (network.layers[0].bias - network.anchor.mean(0) - self.copies[0]).square().sum()
+        return loss + network(self.memory).mean() if batch.task > 1 else loss
+
+    def on_task_end(self, network, task):
+        network.register_buffer("anchor", network.layers[0].bias.detach().repeat(task.number, 1))
+        self.copies, self.memory = deepcopy([network.layers[0].bias]), task.sample(2)[0]
+
+
 class Erasing(Method):
     def on_task_end(self, network, task):
         for weights in network.parameters():
@@ -88,8 +118,8 @@ class Faulty(Method):
     def on_task_start(self, network, task):
         if self.fault == "generator":
             self.steps = (step for step in range(9))
-        if self.fault == "hook":
-            network.register_forward_hook(lambda module, inputs, logits: 2 * logits)
+        if self.fault == "new_head" and task.number == 2:
+            network.layers[-1] = nn.Linear(24, 10)
 
     def loss(self, network, batch):
         if self.fault == "head":

@@ -43,6 +43,7 @@ def test_a_change_at_a_tasks_end_is_in_that_tasks_score():
         "LwF",
         "{class_path: EWC, init_args: {samples: 5}}",
         "tests.own_methods.Hoarding",
+        "tests.own_methods.Hooking",
     ],
 )
 def test_a_method_resumes_from_every_step_to_identical_curves(method):
@@ -55,8 +56,9 @@ def test_a_method_resumes_from_every_step_to_identical_curves(method):
         assert_same_run(fit(f"--ckpt_path={checkpoint}", "--trainer.callbacks=null", small=False), alone)
 
 
-def test_a_method_that_adds_a_layer_can_be_tested_and_resumed_twice():
-    arguments = ["--model.method=tests.own_methods.Hoarding", *SPLIT]
+@pytest.mark.parametrize(("method", "precision"), [("Hoarding", "32-true"), ("Hooking", "64-true")])
+def test_a_method_that_adds_to_the_network_can_be_tested_and_resumed_twice(method, precision):
+    arguments = [f"--model.method=tests.own_methods.{method}", f"--trainer.precision={precision}", *SPLIT]
     run = resume(resume(fit(*arguments, "--trainer.max_steps=3"), "--trainer.max_steps=5"))
     assert_same_run(run, fit(*arguments))
     assert main(["test", f"--ckpt_path={run}/checkpoints/last.ckpt"]) == 0
@@ -86,7 +88,8 @@ def test_what_cannot_work_is_refused_before_training(args, named, capsys, tmp_pa
         ("constructor", "self.weight = 1 / 0"),
         ("file", 'np.load("missing.npy")'),
         ("none", "Faulty.loss must return a tensor"),
-        ("head", "Faulty.head gets gradients"),
+        ("head", "In Faulty.head, weights get gradients but are not trained"),
+        ("new_head", "In the network, weights get gradients but are not trained"),
     ],
 )
 def test_a_fault_in_a_method_is_pointed_at(fault, shown, capsys):
@@ -94,12 +97,14 @@ def test_a_fault_in_a_method_is_pointed_at(fault, shown, capsys):
     assert shown in capsys.readouterr().err
 
 
-@pytest.mark.filterwarnings("ignore:This run will not be able to resume")
-@pytest.mark.parametrize(
-    ("fault", "named"), [("generator", "Faulty.steps cannot be pickled"), ("hook", "Faulty.setup")]
-)
-def test_state_that_cannot_be_saved_never_resumes_inexactly(fault, named, capsys):
-    run = fit(*faulty(fault), "--trainer.max_steps=3")
+def test_state_that_cannot_be_saved_never_resumes_inexactly(capsys):
+    with pytest.warns(UserWarning, match="not be able to resume"):
+        run = fit(*faulty("generator"), "--trainer.max_steps=3")
     assert metrics(run)["status"] == "running"
     assert main(["fit", f"--ckpt_path={run}/checkpoints/last.ckpt"]) == 2
-    assert named in capsys.readouterr().err
+    assert "Faulty.steps cannot be pickled" in capsys.readouterr().err
+
+
+def test_a_checkpoint_is_tested_on_the_classes_of_its_own_seed(capsys):
+    checkpoint = f"--ckpt_path={fit(*SPLIT, '--data.shuffle_classes=true')}/checkpoints/last.ckpt"
+    assert "seed_everything" in error_of(capsys, "test", checkpoint, "--seed_everything=1")

@@ -10,6 +10,8 @@ from lightning.pytorch import seed_everything
 
 from stabgap_pl import PerIterationEvalCallback, load
 from stabgap_pl.cli.main import main
+from stabgap_pl.sweep import jobs
+from stabgap_pl.sweep.settings import Function, Setting
 from tests import own_classes
 from tests.models import trainer
 from tests.runs import ROOT, curves, error_of, fit, metrics, resume
@@ -20,6 +22,7 @@ MODULE = ["--model=tests.own_classes.Module", "--trainer.accelerator=cpu"]
 OWN = [*MODULE, "--data=tests.own_classes.Data", "--trainer.reload_dataloaders_every_n_epochs=1"]
 ON_STREAM = [*MODULE, *(f"--{key}={value}" for key, value in TINY.items())]
 SCRIPT = """
+import argparse
 from pathlib import Path
 from stabgap_pl import GapMonitor, PerIterationEvalCallback
 from tests.models import Net, eval_sets, fit_tasks, learn, loader
@@ -42,6 +45,7 @@ def lightning(setting, seed, dirpath):
 
 def nested(setting, seed, dirpath):
     fit_tasks(Net(), PerIterationEvalCallback(eval_sets(), dirpath=dirpath / "a/b", setting={"mine": 1}))
+    (dirpath / "metrics.json").write_text(repr(argparse.ArgumentParser().parse_args()))
 
 def early(setting, seed, dirpath):
     loop(setting, seed, dirpath, tasks=2)
@@ -96,16 +100,26 @@ def test_own_classes_train_as_under_the_users_own_trainer():
     assert curves(fit(f"--config={run}/config.yaml", small=False)).equals(curves(run))
 
 
-def test_own_data_resumes_from_the_last_epochs_end_and_its_length_tells_runs_apart(capsys):
+def test_own_data_resumes_from_the_last_epochs_end_only(capsys):
+    plateau = [*OWN, "--trainer.max_epochs=3", "--model=tests.own_classes.Plateau", "--model.interval=epoch"]
+    plateau += ["--scheduler_reset.enabled=false"]
+    saving = "--trainer.callbacks+={class_path: ModelCheckpoint, init_args: {save_last: true, every_n_train_steps: 7}}"
     Path("crash").touch()
     with pytest.raises(RuntimeError, match="crash"):
-        fit(*OWN, "--trainer.max_epochs=3", small=False)
+        fit(*plateau, saving, small=False)
     Path("crash").unlink()
-    resumed = resume("lightning_logs/version_0")
-    assert curves(resumed).equals(curves(fit(*OWN, "--trainer.max_epochs=3", small=False)))  # it has no shuffle
-    fit(*OWN, "--trainer.max_epochs=3", "--trainer.max_steps=15", small=False)
-    assert load("lightning_logs").runs.setting.tolist() == ["max_steps=-1", "max_steps=15"]
+    alone = curves(fit(*plateau, small=False))
+    assert alone.lr.dropna().unique().tolist() == [0.3, 0.15]
+    assert curves(resumed := resume("lightning_logs/version_0")).equals(alone)  # it has no shuffle
+    (other,) = Path("lightning_logs/version_0/checkpoints").glob("epoch*")
+    assert "middle of an epoch" in error_of(capsys, "fit", f"--ckpt_path={other}")
     assert "test_step" in error_of(capsys, "test", f"--ckpt_path={resumed}/checkpoints/last.ckpt")
+
+
+def test_with_own_data_the_length_tells_runs_apart():
+    for steps in (-1, 15):
+        fit(*OWN, "--trainer.max_epochs=3", f"--trainer.max_steps={steps}", small=False)
+    assert load("lightning_logs").runs.setting.tolist() == ["max_steps=-1", "max_steps=15"]
 
 
 def test_a_metric_and_a_predict_fn_in_the_config():
@@ -126,7 +140,8 @@ def test_a_metric_and_a_predict_fn_in_the_config():
 
 
 def test_an_own_module_on_our_stream_gets_its_sizes_and_resumes_exactly():
-    sized = [*ON_STREAM, "--model.input_size=null", "--model.num_classes=null", "--ema.decay=0.5"]
+    sized = [*ON_STREAM, "--model=tests.own_classes.Plateau", "--model.interval=step", "--ema.decay=0.5"]
+    sized += ["--model.input_size=null", "--model.num_classes=null"]
     alone = fit(*sized, small=False)
     assert metrics(alone)["task_ends"] == [5, 10, 15]
     assert curves(resume(fit(*sized, "--trainer.max_steps=7", small=False))).equals(curves(alone))
@@ -183,7 +198,28 @@ def test_callbacks_in_a_function_need_not_be_told_anything(function, setting):
     assert main(["sweep", "--config=elsewhere/sweep.yaml", "--out=out", "--workers=0"]) == 0
     (run,) = Path("out/runs").iterdir()
     assert (metrics(run)["setting"], metrics(run)["run_seed"], len(curves(run))) == (setting, 3, 19)
+    assert (run / "own_metrics.json").exists() == (function == "nested")
     assert len(load("out").runs) + len(load("out").left_out) == 1
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "subprocess.run([sys.executable, 'src/inner.py', '--lr', '1'])",
+        "os.system(f'python {Path(__file__).parent}/src/inner.py --seed {seed}')",
+        "subprocess.run([sys.executable, '-m', 'src.values'])",
+        "sys.path.insert(0, str(Path(__file__).parent / 'src')); import inner",
+    ],
+)
+def test_code_that_a_function_reaches_in_other_ways_counts_too(line):
+    Path("src").mkdir()
+    Path("src/inner.py").write_text("import values")
+    Path("outer.py").write_text(f"def main(setting, seed, dirpath):\n    {line}")
+    setting, found = Setting({}, {}, {}, Function("outer.main", str(Path.cwd()), 1)), set()
+    for text in ("K = 1", "K = 20"):
+        Path("src/values.py").write_text(text)
+        found.add(jobs.check([setting])[0].valid["identity"]["setting"])
+    assert len(found) == 2
 
 
 def test_a_function_in_a_search_on_worker_processes(monkeypatch, capsys):

@@ -30,7 +30,7 @@ def main(args: list[str] | None = None) -> int:
     except (InputError, OSError) as error:
         if os.environ.get("STABGAP_TRACEBACK"):
             raise
-        from stabgap_pl.experiment.user_code import with_users_line
+        from stabgap_pl.experiment.tracebacks import with_users_line
 
         print(f"stabgap: error: {with_users_line(error)}", file=sys.stderr)
         return 2

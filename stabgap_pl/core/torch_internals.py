@@ -1,5 +1,6 @@
 """Every private part of torch that stabgap cannot do without."""
 
+from collections.abc import Collection
 from copy import copy
 from typing import Any
 
@@ -7,6 +8,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as module_source
 from torch.optim.lr_scheduler import ChainedScheduler, LRScheduler
+
+_HOOKS_OF_WEIGHTS = {
+    "_backward_hooks": "register_hook",
+    "_post_accumulate_grad_hooks": "register_post_accumulate_grad_hook",
+}
+_HOOK_TABLES = (
+    *("_forward_hooks", "_forward_hooks_with_kwargs", "_forward_hooks_always_called"),
+    *("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs", "_backward_pre_hooks", *_HOOKS_OF_WEIGHTS),
+)
 
 
 def edit_count(tensor: Tensor) -> int:
@@ -60,12 +70,24 @@ def runs_only(module: nn.Module, forward: object) -> bool:
     return is_plain_call and getattr(module.forward, "__func__", None) is forward and not any(hooks)
 
 
-def hook_count(network: nn.Module) -> int:
-    """Of the forward and backward hooks on its modules and weights."""
-    kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-    return sum(
-        len(getattr(part, kind, None) or ()) for part in (*network.modules(), *network.parameters()) for kind in kinds
-    )
+def hook_tables(network: nn.Module) -> dict[str, dict[int, Any]]:
+    """Each table of hooks that its modules and weights have, by name. A hook's key is its handle's id."""
+    parts = (*network.named_modules(), *network.named_parameters())
+    found = ((f"{name}:{kind}", getattr(part, kind, None)) for name, part in parts for kind in _HOOK_TABLES)
+    return {name: table for name, table in found if table is not None}
+
+
+def open_hook_tables(network: nn.Module, names: Collection[str]) -> None:
+    """A weight gets such a table, and a module its kind of backward hook, only with its first hook."""
+    for name, weights in network.named_parameters():
+        for kind, register in _HOOKS_OF_WEIGHTS.items():
+            if f"{name}:{kind}" in names:
+                was_trained = weights.requires_grad
+                getattr(weights.requires_grad_(), register)(print).remove()
+                weights.requires_grad_(was_trained)
+    for name, module in network.named_modules():
+        if f"{name}:_backward_hooks" in names and module._is_full_backward_hook is None:
+            module.register_full_backward_hook(print).remove()
 
 
 def chained_parts(scheduler: LRScheduler) -> list[LRScheduler]:

@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import accumulate
 from typing import Literal
 
@@ -112,7 +113,7 @@ class Stream:
         is_old, sample_tasks = ids < self.tasks.starts[task_index], self.tasks.indices_of(ids).add_(1)
         return Batch(*self.tasks.take(ids), task_index + 1, is_old, step, sample_tasks, ids)
 
-    def task(self, number: int, *, has_ended: bool = False) -> Task:
+    def task(self, number: int, dtype: torch.dtype = torch.float32, *, has_ended: bool = False) -> Task:
         tasks, ids = self.tasks, np.arange(*self.tasks.starts[number - 1 : number + 1])
         seed = generator(self.seed, Purpose.METHOD, number, int(has_ended)).integers(2**63)
         return Task(
@@ -122,7 +123,7 @@ class Stream:
             classes=np.unique(tasks.labels_of(ids)).tolist(),
             ids=torch.from_numpy(ids).to(tasks.device),
             replayed_ids=torch.from_numpy(np.sort(self._replayed(number - 1))).to(tasks.device),
-            take=tasks.take,
+            take=partial(tasks.take, dtype=dtype),
             generator=torch.Generator().manual_seed(int(seed)),
         )
 

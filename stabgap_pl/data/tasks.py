@@ -70,7 +70,7 @@ class Tasks:
     def __len__(self) -> int:
         return len(self.sizes)
 
-    def take(self, samples: Tensor) -> tuple[Tensor, Tensor]:
+    def take(self, samples: Tensor, dtype: torch.dtype = torch.float32) -> tuple[Tensor, Tensor]:
         """The numbered samples as their tasks show them, scaled to 0..1 or normalised, and their labels."""
         rows = self._rows(samples)
         maps = self._pixel_maps.index_select(0, self.indices_of(samples)).unsqueeze(1)
@@ -78,7 +78,7 @@ class Tasks:
         inputs = pixels.view(-1, *self.image_shape).float().div_(255)
         if self._moments is not None:
             inputs.sub_(self._moments[0]).div_(self._moments[1])
-        return inputs, self._labels[rows]
+        return inputs.to(dtype), self._labels[rows]
 
     def indices_of(self, samples: Tensor) -> Tensor:
         """Each sample's task, counted from 0."""

@@ -16,12 +16,12 @@ from lightning.pytorch.callbacks import Checkpoint
 from stabgap_pl.core import random_state
 from stabgap_pl.errors import InputError
 from stabgap_pl.integrations.lightning.evaluation import PerIterationEvalCallback
-from stabgap_pl.integrations.lightning.internals import after_batch_end
+from stabgap_pl.integrations.lightning.internals import after_epoch_schedulers, after_step_schedulers
 from stabgap_pl.limits import check_count
 from stabgap_pl.storage import formats
 from stabgap_pl.storage.files import current, replacing
 from stabgap_pl.storage.identity import CONTENT_OF, contents_of, differing_keys, for_any_torch, setting_of_config
-from stabgap_pl.storage.schemas import Setting
+from stabgap_pl.storage.schemas import FitState, Setting
 
 LAST_CHECKPOINT = Path("checkpoints", "last.ckpt")
 _KEY = "stabgap"
@@ -36,6 +36,7 @@ class SavedRun:
     config: dict[str, Any]
     contents: dict[str, str]
     step: int
+    is_mid_epoch: bool
 
     @classmethod
     def read(cls, path: Path) -> "SavedRun":
@@ -52,7 +53,9 @@ class SavedRun:
         if not isinstance(checkpoint, dict) or _KEY not in checkpoint:
             raise InputError(f"{path} is not a checkpoint of `stabgap fit`.")
         state = formats.FIT.read(checkpoint[_KEY], path)
-        return cls(path, for_any_torch(state["config"]), state["contents"], checkpoint["global_step"])
+        return cls(
+            path, for_any_torch(state["config"]), state["contents"], checkpoint["global_step"], state["is_mid_epoch"]
+        )
 
     def defaults(self, keep_callbacks: bool) -> dict[str, Any]:
         """The config, less what only told the last process when to stop, and what only another Lightning has."""
@@ -87,24 +90,37 @@ class SavedRun:
 
 
 class ExactResume(Callback):
-    """Adds to every checkpoint the config, and the global random state that dropout draws from."""
+    """Adds to every checkpoint the config, the global random state that dropout draws from, and what is frozen."""
 
     def __init__(self, config: dict[str, Any], setting: Setting) -> None:
         self._config, self._contents = config, contents_of(setting)
-        self._random_state: dict[str, Any] | None = None
+        self._loaded: FitState | None = None
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        state = random_state.capture(pl_module.device)
-        checkpoint[_KEY] = formats.FIT.stamped(
-            {"config": self._config, "contents": self._contents, "random_state": state}
-        )
+        in_eval_mode = [name for name, module in pl_module.named_modules() if not module.training]
+        state: FitState = {
+            "config": self._config,
+            "contents": self._contents,
+            "random_state": random_state.capture(pl_module.device),
+            "frozen": [name for name, weights in pl_module.named_parameters() if not weights.requires_grad],
+            "in_eval_mode": in_eval_mode if trainer.training else None,
+            "is_mid_epoch": not trainer.is_last_batch and trainer.global_step != trainer.max_steps,
+        }
+        checkpoint[_KEY] = formats.FIT.stamped(state)
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        self._random_state = formats.FIT.read(checkpoint[_KEY], "The checkpoint")["random_state"]
+        self._loaded = formats.FIT.read(checkpoint[_KEY], "The checkpoint")
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._random_state is not None:
-            random_state.restore(self._random_state, pl_module.device)
+        if (state := self._loaded) is None:
+            return
+        random_state.restore(state["random_state"], pl_module.device)
+        if state["frozen"] is not None:
+            for name, weights in pl_module.named_parameters():
+                weights.requires_grad_(name not in state["frozen"])
+        if state["in_eval_mode"] is not None:
+            for name, module in pl_module.named_modules():
+                module.training = name not in state["in_eval_mode"]
 
 
 class LastCheckpoint(Checkpoint):
@@ -130,11 +146,11 @@ class LastCheckpoint(Checkpoint):
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         if not self.waits_for_epoch_end:
-            after_batch_end(trainer, lambda: self._save_if_due(trainer))
+            after_step_schedulers(trainer, lambda: self._save_if_due(trainer))
 
     def on_train_epoch_end(self, trainer: Trainer, *_: Any) -> None:
         if self.waits_for_epoch_end and not self._evaluation.monitor.diverged:
-            self._save(trainer)
+            after_epoch_schedulers(trainer, lambda: self._save(trainer))
 
     def _save_if_due(self, trainer: Trainer) -> None:
         # Only here is the state whole: an exception may fall between the optimizer and the scheduler.

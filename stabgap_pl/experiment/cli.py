@@ -9,7 +9,13 @@ import lightning
 import torch
 import yaml
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
-from lightning.pytorch.callbacks import Checkpoint, DeviceStatsMonitor, LearningRateMonitor, ProgressBar
+from lightning.pytorch.callbacks import (
+    Checkpoint,
+    DeviceStatsMonitor,
+    LearningRateMonitor,
+    ModelCheckpoint,
+    ProgressBar,
+)
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from stabgap_pl.data.datamodule import TaskStreamDataModule
@@ -199,6 +205,9 @@ class Experiment(LightningCLI):
         callbacks += extra if isinstance(extra, list) else [extra]
         if self._headless:
             return [callback for callback in callbacks if not isinstance(callback, _SAVE_OR_SHOW)]
+        for callback in callbacks:
+            if isinstance(callback, ModelCheckpoint) and callback.dirpath is None:  # it writes beside our last.ckpt
+                callback.CHECKPOINT_NAME_LAST = "last_of_model_checkpoint"
         if given["enable_checkpointing"] is not False:
             callbacks.append(self.last_checkpoint)
         if given["enable_progress_bar"] is not False and not any(isinstance(cb, ProgressBar) for cb in callbacks):

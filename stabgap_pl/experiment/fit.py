@@ -50,6 +50,8 @@ def fit(args: list[str]) -> int:
 
 def train(experiment: Experiment) -> None:
     ckpt_path = experiment.saved_run.path if experiment.saved_run else None
+    if ckpt_path:  # Lightning would load float64 weights into float32 ones, and only then convert those
+        experiment.trainer.precision_plugin.convert_module(experiment.model)
     with warnings.catch_warnings():
         # Lightning cannot see that the stream resumes exactly, that every step is logged, or its own use of torch.
         for message in ("You're resuming from a checkpoint", "The number of training batches", ".*LeafSpec"):

@@ -41,7 +41,7 @@ def check_network(experiment: Experiment) -> None:
         return
     if classifier.method_hooks is not None:
         with as_input_error("model.method"):
-            classifier.method_hooks.set_up_method()
+            _ = classifier.method_hooks.keeper
     network, images = classifier.network, torch.zeros(2, *stream.image_shape)
     subject = f"model.network cannot take images of shape {tuple(images.shape[1:])}"
     with as_input_error(subject), eval_mode(network), torch.no_grad():
@@ -75,6 +75,11 @@ def _check_own_data(experiment: Experiment) -> None:
     if given["max_epochs"] is None and given["max_steps"] == -1:
         raise InputError(
             "With your own datamodule, trainer.max_epochs or trainer.max_steps must say when the run ends."
+        )
+    if experiment.saved_run and experiment.saved_run.is_mid_epoch:
+        raise InputError(
+            f"{experiment.saved_run.path} is from the middle of an epoch, whose loader Lightning would start again. "
+            "Resume from the run's checkpoints/last.ckpt."
         )
     if given["max_time"]:
         raise InputError("With your own datamodule, a run that trainer.max_time cut short would pass for finished.")

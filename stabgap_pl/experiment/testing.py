@@ -12,7 +12,15 @@ from stabgap_pl.recipes.classifier import Classifier
 from stabgap_pl.report.table import Table
 
 # The weights mean nothing under other values of these.
-_KEPT = ("model.network", "model.class_path", "ema.", "data.dataset", "data.image_size", "data.normalize")
+_KEPT = (
+    "model.network",
+    "model.class_path",
+    "ema.",
+    "data.dataset",
+    "data.image_size",
+    "data.normalize",
+    "data.shuffle_classes",
+)
 
 
 def score_checkpoint(args: list[str]) -> int:
@@ -20,7 +28,8 @@ def score_checkpoint(args: list[str]) -> int:
     saved, classifier, stream = experiment.saved_run, experiment.classifier, experiment.stream
     if saved is None:
         raise InputError("stabgap test needs --ckpt_path, such as lightning_logs/version_0/checkpoints/last.ckpt.")
-    saved.refuse_changes(experiment.settings, _KEPT)
+    is_shuffled = stream is not None and stream.shuffle_classes
+    saved.refuse_changes(experiment.settings, (*_KEPT, "seed_everything") if is_shuffled else _KEPT)
     check_network(experiment)
     if type(experiment.model).test_step is LightningModule.test_step:
         raise InputError(f"stabgap test runs your module's test_step, which {type(experiment.model).__name__} lacks.")

@@ -6,13 +6,12 @@ import site
 import struct
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import reduce
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import cache_from_source, find_spec, resolve_name
 from pathlib import Path
-from traceback import extract_tb, format_exception, format_list
 
 # Their versions are in a run's environment.
 _VERSIONED_PACKAGES = {"torch", "torchvision", "lightning", "numpy", "stabgap_pl"}
@@ -34,25 +33,51 @@ def source_files(name: str) -> list[Path]:
     if not inner or package in _VERSIONED_PACKAGES or not all(map(str.isidentifier, (package, *inner))):
         return []
     found = imported_object(name)  # None if the user's own code is yet to import it
-    waiting, files = [name, str(getattr(found, "__module__", None))], set[Path]()
-    visited = set(waiting)
-    while waiting:
-        for spec in _specs_along(module := waiting.pop()):
-            path = Path(spec.origin or "")
-            if path not in files and is_users_file(path):
-                files.add(path)
-                imported = set(_imports_of(path, spec.parent or "")) - visited
-                visited |= imported
-                waiting += imported
-            elif (
-                found is not None
-                and module == name
-                and spec.name == package
-                and spec.origin
-                and package not in sys.stdlib_module_names
-            ):
-                files.update(_whole(spec) if not is_users_file(path) else ())
+    names = [name, str(getattr(found, "__module__", None))]
+    files = _closure([spec for one in names for spec in _specs_along(one)])
+    top = next(_specs_along(package), None)
+    if found is not None and top and top.origin and package not in sys.stdlib_module_names:
+        files.update(() if is_users_file(Path(top.origin)) else _whole(top))
     return sorted(files)
+
+
+def _closure(waiting: list[ModuleSpec]) -> set[Path]:
+    """The user's files among these, those that they import, and the scripts that they name, as for a subprocess."""
+    files, folders, names, resolved = set[Path](), dict[str, None](), dict[str, None](), set[str]()
+    while waiting:
+        spec = waiting.pop()
+        if (path := Path(spec.origin or "")) not in files and is_users_file(path):
+            files.add(path)
+            nodes = _nodes_of(path)
+            texts = [node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)]
+            scripts = [one for one in _places_named(texts, path) if one.suffix == ".py" and one.is_file()]
+            waiting += [ModuleSpec(one.stem, None, origin=str(one)) for one in scripts]
+            folders |= dict.fromkeys(str(one.parent) for one in scripts)
+            if any(isinstance(node, ast.Attribute) and ast.unparse(node) == "sys.path" for node in nodes):
+                folders |= dict.fromkeys(str(one) for one in _places_named([".", *texts], path) if one.is_dir())
+            names |= dict.fromkeys([*_imports_of(nodes, path, spec.parent or ""), *_modules_run_by(texts)])
+        if not waiting:  # a folder that was found later may hold a module that was named earlier
+            found = {name: [*_specs_along(name, [*folders])] for name in names if name not in resolved}
+            resolved |= {name for name, specs in found.items() if specs}
+            waiting += [spec for specs in found.values() for spec in specs]
+    return files
+
+
+def _nodes_of(path: Path) -> list[ast.AST]:
+    with suppress(SyntaxError, ValueError):
+        return [*ast.walk(ast.parse(path.read_bytes()))]
+    return []
+
+
+def _places_named(texts: list[str], file: Path) -> Iterator[Path]:
+    """What short texts may mean as paths, from the file's folder, the one above or the working folder."""
+    words = (word for text in texts for word in text.split()[: 20 * ("\n" not in text)])
+    for word in dict.fromkeys(word.lstrip("/") for word in words if re.fullmatch(r"[\w./-]{1,100}", word)):
+        yield from ((folder / word).resolve() for folder in (file.parent, file.parent.parent, Path.cwd()))
+
+
+def _modules_run_by(texts: list[str]) -> list[str]:
+    return re.findall(r"(?:^| )-m ([\w.]+)", " ".join(texts))
 
 
 def imported_object(name: str) -> object:
@@ -70,24 +95,6 @@ def is_newer_than_its_import(path: Path) -> bool:
     return not (flags or sys.dont_write_bytecode) and imported != [int(path.stat().st_mtime), path.stat().st_size]
 
 
-def with_users_line(error: BaseException) -> str:
-    """The message, and the innermost line of the user's own code that led to it, as a traceback shows it."""
-    cause: BaseException | None = error
-    found = None
-    while cause is not None:
-        frames = [frame for frame in extract_tb(cause.__traceback__) if is_users_file(Path(frame.filename))]
-        found, cause = (
-            "\n".join("".join(format_list(frames[-1:])).splitlines()[:2]) or found,
-            cause.__cause__ or cause.__context__,
-        )
-    return f"{error}\n{found}" if found else str(error)
-
-
-def users_traceback(error: BaseException) -> str:
-    """The whole traceback, and again what the user needs most, since that may be far from its end."""
-    return f"{''.join(format_exception(error))}\n{type(error).__name__}: {with_users_line(error)}\n"
-
-
 def without_comments(source: bytes) -> bytes:
     try:
         return ast.unparse(ast.parse(source)).encode()
@@ -95,15 +102,15 @@ def without_comments(source: bytes) -> bytes:
         return source
 
 
-def _specs_along(name: str) -> Iterator[ModuleSpec]:
-    """Those of `a`, `a.b` and `a.b.c`, as far as they are modules. Nothing is imported."""
+def _specs_along(name: str, folders: Sequence[str] = ()) -> Iterator[ModuleSpec]:
+    """Those of `a`, `a.b` and `a.b.c`, as far as they are modules on the path or in `folders`. Nothing is imported."""
     package, *inner = name.split(".")
     spec = None
     if package == "__main__":
         spec = ModuleSpec(package, None, origin=getattr(sys.modules[package], "__file__", None))
     elif package not in _VERSIONED_PACKAGES:
         with suppress(ImportError, ValueError):
-            spec = find_spec(package)
+            spec = find_spec(package) or PathFinder.find_spec(package, folders)
     while spec is not None:
         yield spec
         folders = list(spec.submodule_search_locations or ())
@@ -115,11 +122,8 @@ def _specs_along(name: str) -> Iterator[ModuleSpec]:
         spec = child
 
 
-def _imports_of(path: Path, package: str) -> Iterator[str]:
+def _imports_of(nodes: list[ast.AST], path: Path, package: str) -> Iterator[str]:
     """Wherever in the file they stand."""
-    nodes: Iterable[ast.AST] = ()
-    with suppress(SyntaxError, ValueError):
-        nodes = ast.walk(ast.parse(path.read_bytes()))
     for node in nodes:
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)

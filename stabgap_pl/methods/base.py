@@ -31,7 +31,7 @@ class Method:
     allows_split_batches = False
 
     def setup(self, network: nn.Module) -> None:
-        """Before the optimizer is made, also on a resume. Add hooks and trainable layers to the network here."""
+        """Before the optimizer is made, also on a resume. Add trainable layers to the network here."""
 
     def on_task_start(self, network: nn.Module, task: Task) -> None:
         """Before the task's first update."""

@@ -47,7 +47,7 @@ class EWC(Method):
         inputs, _ = task.sample(self.samples)
         with eval_mode(network):
             for one in inputs.split(1):
-                logits = network(one.to(next(iter(total)).dtype))
+                logits = network(one)
                 label = logits.detach().float().softmax(1).nan_to_num(1).cpu().multinomial(1, generator=task.generator)
                 loss = functional.cross_entropy(logits, label[0].to(logits.device))
                 for own, gradient in zip(total.values(), torch.autograd.grad(loss, [*total], materialize_grads=True)):  # noqa: B905

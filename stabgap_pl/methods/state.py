@@ -1,112 +1,82 @@
-"""Saving whatever a method holds, without its author's help."""
+"""Saving whatever a method holds, and what it has added to the network, without its author's help."""
 
-import io
-import pickle
 from typing import Any
 
-import cloudpickle
 import torch
 from torch import Tensor, nn
 
-from stabgap_pl.core.torch_internals import hook_count
+from stabgap_pl.core.torch_internals import hook_tables, open_hook_tables
 from stabgap_pl.errors import InputError
 from stabgap_pl.methods.base import Method
+from stabgap_pl.methods.pickling import Pickler, Unpickler
 from stabgap_pl.storage.schemas import MethodState
 
-
-def live_objects(method: Method, network: nn.Module, **others: object) -> dict[str, object]:
-    """What a resumed run makes for itself, by name. A method's references to these stay references."""
-    parts = (*network.named_modules(), *network.named_parameters(), *network.named_buffers())
-    return {"method": method, **{f"network.{name}": part for name, part in parts}, **others}
+_HOOKS = "(a hook on the network)"
 
 
-def save_state(method: Method, network: nn.Module, live: dict[str, object]) -> MethodState:
-    """Tensors are kept outside the pickle, so that a checkpoint still loads on any device with `weights_only=True`."""
-    attributes: dict[str, Any] = method.__getstate__() or {}  # type: ignore[assignment]
-    pickler, unsaved = _Pickler(live), None
-    if not pickler.takes(attributes):
-        unsaved = next((name for name, value in attributes.items() if not _Pickler(live).takes(value)), "")
-        (pickler := _Pickler(live)).takes({})
-    return {
-        "pickled": torch.frombuffer(pickler.file.getbuffer(), dtype=torch.uint8).clone(),
-        "tensors": pickler.tensors,
-        "unsaved": unsaved,
-        "frozen": [name for name, weights in network.named_parameters() if not weights.requires_grad],
-        "in_eval_mode": [name for name, module in network.named_modules() if not module.training],
-        "hooks": hook_count(network),
-    }
+class StateKeeper:
+    """Sets the method up. Its hooks are saved along with its attributes, since they often share objects with them."""
+
+    def __init__(self, method: Method, network: nn.Module) -> None:
+        self._method, self._network, self._others = method, network, dict[str, object]()
+        before = self._hook_ids()
+        method.setup(network)
+        self._hooks_of_setup = self._hook_ids() - before
+        self._buffer_shapes = {name: buffer.shape for name, buffer in network.named_buffers()}
+
+    def start(self, **others: object) -> None:
+        """`others` are further objects to which the method may refer, and which a resumed run makes for itself."""
+        self._others, self._foreign_hooks = others, self._hook_ids() - self._hooks_of_setup
+
+    def save(self) -> MethodState:
+        live, tables = self._live(), hook_tables(self._network).items()
+        own = {name: {key: table[key] for key in table if key not in self._foreign_hooks} for name, table in tables}
+        hooks = {name: table for name, table in own.items() if table}
+        saved: dict[str, Any] = {**(self._method.__getstate__() or {}), _HOOKS: hooks}  # type: ignore[dict-item]
+        pickler, unsaved = Pickler(live), None
+        if not pickler.takes(saved):
+            unsaved = next((name for name, value in saved.items() if not Pickler(live).takes(value)), "")
+            (pickler := Pickler(live)).takes({})
+        buffers = self._network.named_buffers()
+        return {
+            "pickled": pickler.pickled,
+            "tensors": pickler.tensors,
+            "unsaved": unsaved,
+            "hook_tables": [name for name, table in tables if table or isinstance(live[_owner(name)], Tensor)],
+            "buffers": {name: buffer for name, buffer in buffers if buffer.shape != self._buffer_shapes.get(name)},
+        }
+
+    def add_buffers(self, state: MethodState, persistent: set[str]) -> None:
+        """Before the weights are loaded."""
+        for name, buffer in state["buffers"].items():
+            owner, _, own_name = name.rpartition(".")
+            self._network.get_submodule(owner).register_buffer(own_name, buffer, persistent=name in persistent)
+
+    def load(self, state: MethodState, device: torch.device) -> None:
+        if state["unsaved"] is not None:
+            raise InputError(f"This run cannot be resumed. {self.why_unsaved(state['unsaved'])}")
+        open_hook_tables(self._network, state["hook_tables"])
+        saved = Unpickler(state["pickled"], state["tensors"], self._live(), device).load()
+        hooks = saved.pop(_HOOKS)
+        for name, table in hook_tables(self._network).items():
+            for key in self._hooks_of_setup:
+                table.pop(key, None)
+            table.update(hooks.get(name, {}))
+            self._foreign_hooks -= hooks.get(name, {}).keys()
+        getattr(self._method, "__setstate__", vars(self._method).update)(saved)
+
+    def why_unsaved(self, attribute: str) -> str:
+        return f"{type(self._method).__name__}.{attribute} cannot be pickled. Leave it out in a __getstate__ method."
+
+    def _hook_ids(self) -> set[int]:
+        return {key for table in hook_tables(self._network).values() for key in table}
+
+    def _live(self) -> dict[str, object]:
+        network = self._network
+        parts = (*network.named_modules(), *network.named_parameters(), *network.named_buffers())
+        named = (*parts, *hook_tables(network).items())
+        return {"method": self._method, **{f"network.{name}": part for name, part in named}, **self._others}
 
 
-def load_state(
-    state: MethodState, method: Method, network: nn.Module, live: dict[str, object], device: torch.device
-) -> None:
-    kind = type(method).__name__
-    if state["unsaved"] is not None:
-        raise InputError(f"This run cannot be resumed. {why_unsaved(method, state['unsaved'])}")
-    if state["hooks"] != hook_count(network):
-        raise InputError(
-            f"This run cannot be resumed, since the network has lost hooks. Register them in {kind}.setup."
-        )
-    attributes = _Unpickler(state, live, device).load()
-    getattr(method, "__setstate__", vars(method).update)(attributes)
-    for name, weights in network.named_parameters():
-        weights.requires_grad_(name not in state["frozen"])
-    for name, module in network.named_modules():
-        module.training = name not in state["in_eval_mode"]
-
-
-def why_unsaved(method: Method, attribute: str) -> str:
-    return f"{type(method).__name__}.{attribute} cannot be pickled. Leave it out in a __getstate__ method."
-
-
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, live: dict[str, object]) -> None:
-        self.file, self.tensors = io.BytesIO(), list[Tensor]()
-        super().__init__(self.file)
-        self._references: dict[int, tuple[Any, ...]] = {id(part): ("live", name) for name, part in live.items()}
-        self._views = {_place(part): name for name, part in live.items() if isinstance(part, Tensor) and part.numel()}
-        self._referred: list[Tensor] = []  # alive, so that no other object takes their ids
-
-    def takes(self, value: object) -> bool:
-        try:
-            self.dump(value)
-        except Exception:  # objects refuse in many ways
-            return False
-        return True
-
-    def persistent_id(self, value: object) -> tuple[Any, ...] | None:
-        if type(value) in (Tensor, nn.Parameter) and id(value) not in self._references:
-            assert isinstance(value, Tensor)
-            self._referred.append(value)
-            self._references[id(value)] = self._refer_to(value)
-        return self._references.get(id(value))
-
-    def _refer_to(self, tensor: Tensor) -> tuple[Any, ...]:
-        if name := self._views.get(_place(tensor)):  # as from `weights.data` or `state_dict()`
-            return "view", name
-        self.tensors.append(tensor.detach())
-        is_on_device, is_trained = not tensor.is_cpu, tensor.requires_grad and tensor.is_leaf
-        gradient = tensor.grad if is_trained else None
-        return "own", len(self.tensors) - 1, is_on_device, isinstance(tensor, nn.Parameter), is_trained, gradient
-
-
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, state: MethodState, live: dict[str, Any], device: torch.device) -> None:
-        super().__init__(io.BytesIO(state["pickled"].cpu().numpy().tobytes()))
-        self._tensors, self._live, self._device = state["tensors"], live, device
-        self._made: dict[int, Tensor] = {}
-
-    def persistent_load(self, reference: tuple[Any, ...]) -> object:
-        kind, key, *how = reference
-        if kind != "own":
-            return self._live[key] if kind == "live" else self._live[key].detach()
-        if key not in self._made:
-            is_on_device, is_parameter, is_trained, gradient = how
-            tensor = self._tensors[key].to(self._device if is_on_device else "cpu")
-            self._made[key] = nn.Parameter(tensor, is_trained) if is_parameter else tensor.requires_grad_(is_trained)
-            self._made[key].grad = gradient
-        return self._made[key]
-
-
-def _place(tensor: Tensor) -> tuple[Any, ...]:
-    return (tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride()) if tensor.layout == torch.strided else ()
+def _owner(table: str) -> str:
+    return f"network.{table.rpartition(':')[0]}"

@@ -82,6 +82,10 @@ class Classifier(LightningModule):
         schedule = {"scheduler": self.make_scheduler(optimizer), "interval": "step", "monitor": self.monitor}
         return {"optimizer": optimizer, "lr_scheduler": schedule}
 
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if self.method_hooks is not None:
+            self.method_hooks.prepare_network_for(checkpoint)
+
     def configure_callbacks(self) -> list[Callback]:
         return [*filter(None, [self.method_hooks, _PlateauStepper() if self.make_scheduler else None])]
 

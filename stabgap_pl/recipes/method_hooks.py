@@ -1,20 +1,20 @@
 """Calling a method's hooks at their places in Lightning's loop."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
-import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from stabgap_pl.data.batch import Batch
+from stabgap_pl.data.batch import Batch, Task
 from stabgap_pl.data.datamodule import TaskStreamDataModule
 from stabgap_pl.data.stream import Stream
 from stabgap_pl.errors import InputError
 from stabgap_pl.methods.base import Method
-from stabgap_pl.methods.state import live_objects, load_state, save_state, why_unsaved
+from stabgap_pl.methods.state import StateKeeper
 from stabgap_pl.storage import formats
 
 
@@ -23,8 +23,13 @@ class MethodHooks(Callback):
 
     def __init__(self, method: Method, network: nn.Module) -> None:
         self.method, self._network, self._name = method, network, type(method).__name__
-        self._is_set_up = self._has_checked_weights = False
         self._loaded: dict[str, Any] = {}
+        self._checked: set[nn.Parameter] = set()
+
+    @cached_property
+    def keeper(self) -> StateKeeper:
+        """Asking for it sets the method up."""
+        return StateKeeper(self.method, self._network)
 
     def check(self, trainer: Trainer, data: object) -> None:
         """Refuse what the method cannot work with."""
@@ -41,33 +46,30 @@ class MethodHooks(Callback):
                 "accumulate_grad_batches, or set allows_split_batches = True in a method for which that is right."
             )
 
-    def set_up_method(self) -> None:
-        if not self._is_set_up:
-            self.method.setup(self._network)
-            self._is_set_up = True
-
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage == "fit":
             self.check(trainer, trainer.datamodule)
-        self.set_up_method()
+        _ = self.keeper
+
+    def prepare_network_for(self, checkpoint: dict[str, Any]) -> None:
+        if saved := checkpoint.get("callbacks", {}).get(self.state_key):
+            names = {name.removeprefix("network.") for name in checkpoint["state_dict"]}
+            self.keeper.add_buffers(formats.METHOD.read(saved, "The checkpoint"), names)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        stream: Stream = trainer.datamodule.stream
-        self._stream, device = stream, pl_module.device
-        self._others = {"tasks": stream.tasks, "optimizer": trainer.optimizers[0]}
-        if self._loaded:
-            load_state(
-                formats.METHOD.read(self._loaded, "The checkpoint"), self.method, self._network, self._live(), device
-            )
-        self._loaded = {}
-        if not trainer.global_step:
-            own = vars(self.method)
-            own |= {name: value.to(device) for name, value in own.items() if isinstance(value, Tensor | nn.Module)}
+        self._stream: Stream = trainer.datamodule.stream
+        self.keeper.start(tasks=self._stream.tasks, optimizer=trainer.optimizers[0])
+        own, loaded, self._loaded = vars(self.method), self._loaded, {}
+        if loaded:
+            self.keeper.load(formats.METHOD.read(loaded, "The checkpoint"), pl_module.device)
+            self._checked = {*_parameters_in(own)}
+        else:
+            own |= {name: one.to(pl_module.device) for name, one in own.items() if isinstance(one, Tensor | nn.Module)}
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Batch, batch_idx: int) -> None:
         self._batch, self._step_before = batch, trainer.global_step
         if batch.step == 0 and batch_idx % trainer.accumulate_grad_batches == 0:
-            self.method.on_task_start(self._network, self._stream.task(batch.task))
+            self.method.on_task_start(self._network, self._task(has_ended=False))
 
     def loss(self, batch: Batch) -> Tensor:
         loss = self.method.loss(self._network, batch)
@@ -77,41 +79,44 @@ class MethodHooks(Callback):
         return loss
 
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Optimizer) -> None:
-        if not self._has_checked_weights and not trainer.global_step:
-            self._refuse_untrained_weights()
+        if self._batch.step == 0:
+            self._refuse_untrained_weights(optimizer)
         self.method.after_backward(self._network, self._batch)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Batch, batch_idx: int) -> None:
         if trainer.global_step > self._step_before:
             self.method.after_update(self._network, batch)
             if batch.step + 1 == self._stream.steps_of(batch.task):
-                self.method.on_task_end(self._network, self._stream.task(batch.task, has_ended=True))
+                self.method.on_task_end(self._network, self._task(has_ended=True))
 
     def state_dict(self) -> dict[str, Any]:
         if self._loaded or not hasattr(self, "_stream"):
             return self._loaded
-        state = save_state(self.method, self._network, self._live())
+        state = self.keeper.save()
         if state["unsaved"] is not None:
-            rank_zero_warn(f"This run will not be able to resume. {why_unsaved(self.method, state['unsaved'])}")
+            rank_zero_warn(f"This run will not be able to resume. {self.keeper.why_unsaved(state['unsaved'])}")
         return formats.METHOD.stamped(state)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._loaded = state_dict  # taken up once the device and the optimizer are known
 
-    def _live(self) -> dict[str, object]:
-        return live_objects(self.method, self._network, **self._others)
+    def _task(self, has_ended: bool) -> Task:
+        return self._stream.task(self._batch.task, self._batch.inputs.dtype, has_ended=has_ended)
 
-    def _refuse_untrained_weights(self) -> None:
-        """A layer that only the method holds would silently stay as it was initialised."""
-        self._has_checked_weights, held = True, vars(self.method)
-        trained = {*self._network.parameters()}
-        if not any(isinstance(value, torch.optim.Optimizer) for value in held.values()):
-            for name, value in held.items():
-                if any(weights.grad is not None and weights not in trained for weights in _parameters_in(value)):
+    def _refuse_untrained_weights(self, optimizer: Optimizer) -> None:
+        """A layer that no optimizer knows would silently stay as it is. A copy of the weights is meant to."""
+        held, live = vars(self.method), [*self._network.parameters()]
+        optimizers = [optimizer, *(one for one in held.values() if isinstance(one, Optimizer))]
+        self._checked |= {weights for one in optimizers for group in one.param_groups for weights in group["params"]}
+        for name, value in {"the network": self._network, **{f"{self._name}.{k}": v for k, v in held.items()}}.items():
+            for weights in {*_parameters_in(value)} - self._checked:
+                is_copy = value is not self._network and any(one.equal(weights.to(one)) for one in live)
+                if weights.grad is not None and not is_copy:
                     raise InputError(
-                        f"{self._name}.{name} gets gradients, but only the network is trained. Add it to that in "
-                        "setup(), with network.add_module, or freeze it with requires_grad_(False)."
+                        f"In {name}, weights get gradients but are not trained. Make every layer in setup(), and add "
+                        "it with network.add_module; reset_parameters() can start it anew later."
                     )
+                self._checked |= {weights} if is_copy else set()
 
 
 def _parameters_in(value: object) -> Iterator[nn.Parameter]:

@@ -30,8 +30,8 @@ def sweep_1_to_2(manifest: dict[str, Any]) -> dict[str, Any]:
 
 
 def fit_1_to_2(state: dict[str, Any]) -> dict[str, Any]:
-    """Version 1 did not say which code it had trained."""
-    return state | {"contents": {}}
+    """Version 1 did not say which code it had trained, and knew only our stream, which resumes at any step."""
+    return state | {"contents": {}, "frozen": None, "in_eval_mode": None, "is_mid_epoch": True}
 
 
 def boundaries_1_to_2(state: dict[str, Any]) -> dict[str, Any]:

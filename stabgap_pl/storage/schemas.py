@@ -165,11 +165,19 @@ class BoundaryState(TypedDict):
 
 
 class FitState(TypedDict):
-    """What `stabgap fit` adds to a checkpoint. `contents` has the digests of the code and data that it names."""
+    """What `stabgap fit` adds to a checkpoint.
+
+    Attributes:
+        contents: The digests of the code and data that the config names.
+        frozen: The weights that are not trained, and `in_eval_mode` the modules; None where that is not known.
+    """
 
     config: dict[str, Any]
     contents: dict[str, str]
     random_state: dict[str, Any]
+    frozen: list[str] | None
+    in_eval_mode: list[str] | None
+    is_mid_epoch: bool
 
 
 class MethodState(TypedDict):
@@ -178,11 +186,12 @@ class MethodState(TypedDict):
     Attributes:
         pickled: A tensor of bytes. It refers to `tensors` by position, and to parts of the network by name.
         unsaved: The attribute that could not be pickled, if any. Then none is saved.
+        hook_tables: Those that must exist before it is unpickled.
+        buffers: Those that the network has gained since `setup`, or that have changed their shape.
     """
 
     pickled: Any
     tensors: list[Any]
     unsaved: str | None
-    frozen: list[str]
-    in_eval_mode: list[str]
-    hooks: int
+    hook_tables: list[str]
+    buffers: dict[str, Any]

@@ -3,6 +3,7 @@
 import inspect
 import json
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import chdir, contextmanager
 from importlib import import_module
@@ -20,7 +21,7 @@ from stabgap_pl.errors import InputError, as_input_error
 from stabgap_pl.experiment.fingerprints import contents_named_in
 from stabgap_pl.experiment.loading import loading_afresh, with_new_modules
 from stabgap_pl.experiment.machine import automatic_accelerator
-from stabgap_pl.experiment.user_code import users_traceback, with_users_line
+from stabgap_pl.experiment.tracebacks import users_traceback, with_users_line
 from stabgap_pl.seeding import SEED_VARIABLE
 from stabgap_pl.storage.configs import flatten
 from stabgap_pl.storage.files import CURVES_FILE, METRICS_FILE
@@ -65,6 +66,7 @@ def _loaded(setting: Setting, assignment: Assignment | None = None) -> Iterator[
     named, environment, default_type = setting.function, dict(os.environ), torch.get_default_dtype()
     assert named is not None
     torch.set_num_threads(named.threads)
+    arguments, sys.argv, path = sys.argv, [named.name], [*sys.path]  # its argparse must not see the sweep's own
     try:
         if assignment is not None:
             os.environ |= assignment.as_environment() | {SEED_VARIABLE: str(assignment.run_seed)}
@@ -76,6 +78,7 @@ def _loaded(setting: Setting, assignment: Assignment | None = None) -> Iterator[
         with torch.enable_grad():
             yield function
     finally:
+        sys.argv, sys.path[:] = arguments, path
         os.environ.clear()
         os.environ |= environment
         torch.set_default_dtype(default_type)
@@ -93,7 +96,9 @@ def _import(named: Function) -> Callable[..., object]:
         with as_input_error(f"Cannot load function {named.name}"):
             function: Callable[..., object] = getattr(import_module(module), name)
     except SystemExit as error:
-        raise InputError(f'Importing {module} ran its script. Put that under `if __name__ == "__main__":`.') from error
+        raise InputError(
+            f'Importing {module} made it exit. Put its start under `if __name__ == "__main__":`.'
+        ) from error
     with as_input_error(f"{named.name} must take (setting, seed, dirpath)"):
         inspect.signature(function).bind(None, None, None)
     return function
@@ -126,9 +131,14 @@ def _describe(setting: Setting) -> ValidSetting:
     return {"identity": identity, "contents": contents, "accelerator": "auto", "steps": 0, "tasks": 0, "unused": {}}
 
 
+def _is_ours(path: Path) -> bool:
+    """A script may write a file of that name too, in a format of its own."""
+    return (path.parent / CURVES_FILE).exists() and read_metrics(path.parent) is not None
+
+
 def _take_results(folder: Path, assignment: Assignment) -> None:
     """Make the one run that it measured the folder's own, under the sweep's setting and seed."""
-    found = [path.parent for path in folder.rglob(METRICS_FILE) if read_metrics(path.parent)]
+    found = [path.parent for path in folder.rglob(METRICS_FILE) if _is_ours(path)]
     if len(found) != 1:
         raise InputError(
             f"The function must measure one run into dirpath, but left {len(found)}. Give dirpath to one GapMonitor or "
@@ -138,7 +148,9 @@ def _take_results(folder: Path, assignment: Assignment) -> None:
     if metrics["status"] == "running":
         raise InputError(f"The run is unfinished. {metrics.get('unfinished_because') or ''}")
     if found[0] != folder:
-        (found[0] / METRICS_FILE).unlink()
-        (found[0] / CURVES_FILE).rename(folder / CURVES_FILE)
+        for name in (METRICS_FILE, CURVES_FILE):
+            if (folder / name).exists():  # the script's own
+                (folder / name).rename(folder / f"own_{name}")
+            (found[0] / name).rename(folder / name)
     setting = (metrics.get("setting") or {}) | assignment.setting
     write_metrics(folder, metrics | {"setting": setting, "run_seed": assignment.run_seed, "engine": "function"})

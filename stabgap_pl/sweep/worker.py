@@ -21,8 +21,8 @@ from stabgap_pl.experiment.machine import automatic_accelerator
 from stabgap_pl.experiment.own_code import own_code
 from stabgap_pl.experiment.preflight import check_fit, check_schedule
 from stabgap_pl.experiment.schedules import ScheduleVariants, Variant
+from stabgap_pl.experiment.tracebacks import users_traceback, with_users_line
 from stabgap_pl.experiment.unused_keys import unused_keys
-from stabgap_pl.experiment.user_code import users_traceback, with_users_line
 from stabgap_pl.storage.configs import CONFIG_SUFFIXES
 from stabgap_pl.storage.files import CONFIG_FILE
 from stabgap_pl.storage.identity import OWN_CODE, contents_of, digest, identity_of
@@ -150,7 +150,9 @@ def _if_edited_meanwhile(job: Job) -> Outcome | None:
 def _outcome(folder: Path, settings: dict[str, Any], engine: str) -> Outcome:
     metrics = read_metrics(folder)
     if metrics is None or metrics["status"] == "running":
-        return Outcome(error=f"The run is unfinished. {metrics['unfinished_because'] if metrics else ''}")
+        return Outcome(
+            error=f"The run is unfinished or was stopped early. {metrics['unfinished_because'] if metrics else ''}"
+        )
     write_metrics(folder, metrics | {"engine": engine})
     (folder / CONFIG_FILE).write_text(yaml.safe_dump(settings, sort_keys=False))
     return Outcome.of_folder(identity_of(metrics), folder)

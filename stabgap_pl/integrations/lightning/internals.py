@@ -44,6 +44,16 @@ def after_batch_end(trainer: Trainer, action: Callable[[], None], *, first: bool
     actions.insert(0 if first else len(actions), action)
 
 
+def after_step_schedulers(trainer: Trainer, action: Callable[[], None]) -> None:
+    """From `on_train_batch_end`: run `action` once plateau schedulers have stepped, which Lightning does last."""
+    _queue(trainer.fit_loop.epoch_loop, "_save_loggers_on_train_batch_end").append(action)
+
+
+def after_epoch_schedulers(trainer: Trainer, action: Callable[[], None]) -> None:
+    """Likewise from `on_train_epoch_end`."""
+    _queue(trainer.fit_loop.epoch_progress, "increment_completed").append(action)
+
+
 def before_checkpoints(trainer: Trainer, action: Callable[[], None]) -> None:
     """From `on_train_batch_end`: run `action` after the other callbacks' hooks of that name, but before these."""
     _queue(trainer.checkpoint_callbacks[0], "on_train_batch_end").append(action)
@@ -59,7 +69,7 @@ def around_next_fetch(trainer: Trainer, before: Callable[[], None], after: Calla
 
 def drop_queued_actions(trainer: Trainer) -> None:
     owners = trainer.strategy, trainer._logger_connector, trainer.fit_loop.epoch_loop, trainer.precision_plugin
-    for owner in (*owners, *trainer.checkpoint_callbacks):
+    for owner in (*owners, trainer.fit_loop.epoch_progress, *trainer.checkpoint_callbacks):
         for value in list(vars(owner).values()):
             if isinstance(value, _Before):
                 value.remove()

@@ -12,10 +12,11 @@ import torch
 from stabgap_pl import PerIterationEvalCallback, WeightAverageCallback, load
 from stabgap_pl.cli.main import main
 from stabgap_pl.core.checks import describe_environment
+from stabgap_pl.metrics.registry import RUN_METRICS
 from tests.models import Net, eval_sets, loader, trainer
 from tests.runs import ROOT, analyze, curves, error_of, fit, metrics
 
-FORMAT_2 = ROOT / "tests/fixtures/format_2"
+FORMAT_2, FORMAT_3 = (ROOT / f"tests/fixtures/format_{version}" for version in (2, 3))
 
 
 @pytest.fixture(autouse=True)
@@ -107,3 +108,17 @@ def test_version_2_with_another_order_two_metrics_and_a_changed_head(capsys):
     assert (summary["status"], summary["task_order"], summary["setting"]) == ("finished", [3, 1, 2], {"method": "sgd"})
     assert_has_all_of(summary["gaps"][:1], stored["gaps"])
     assert [gap["boundary_change"] for gap in summary["gaps"][1:]] == [0, 0]
+
+
+def test_version_3_of_runs_in_version_2_of_a_sweep():
+    stored = pd.read_csv(FORMAT_3 / "sweep/results.csv")
+    for window in (None, 1000):  # as they were stored, and measured anew
+        runs = load(FORMAT_3 / "sweep", window=window).runs
+        np.testing.assert_allclose(runs[["seed", *RUN_METRICS]], stored[["seed", *RUN_METRICS]])
+
+
+@pytest.mark.filterwarnings("ignore:This run goes on in another environment")
+@pytest.mark.parametrize("checkpoint", sorted(FORMAT_3.glob("*.ckpt")), ids=lambda path: path.stem)
+def test_a_checkpoint_with_a_baselines_state(checkpoint):
+    resumed = fit(f"--ckpt_path={checkpoint}", "--checkpoint.allow_edits=true", small=False)
+    np.testing.assert_allclose(curves(resumed), curves(fit(f"--config={resumed}/config.yaml", small=False)), rtol=1e-4)

@@ -1,6 +1,7 @@
 """A Lightning project that knows nothing of stabgap."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 from lightning.pytorch import LightningDataModule, LightningModule
@@ -52,6 +53,12 @@ class Plateau(Module):
     def configure_optimizers(self):
         scheduler = ReduceLROnPlateau(optimizer := super().configure_optimizers(), factor=0.5, patience=0)
         return [optimizer], [{"scheduler": scheduler, "interval": self.interval, "monitor": "flat"}]
+
+
+class WithMappings(Module):
+    def __init__(self, typed: dict[str, Any], untyped=None):
+        super().__init__()
+        self.given = typed, untyped
 
 
 class TwoOptimizers(Module):

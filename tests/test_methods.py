@@ -54,6 +54,11 @@ def test_agem_removes_the_part_of_the_gradient_that_opposes_the_old(old_label, s
     assert network.weight.grad.tolist() == [expected, [-value for value in expected]]
 
 
+def test_agem_takes_a_part_of_one_sample_through_batch_norm():
+    network, three = nn.Sequential(nn.BatchNorm1d(1), linear([1], [0])), batch([[0.0], [1], [2]], [0, 0, 0], [1, 0, 1])
+    assert AGEM().loss(network, three).item() == pytest.approx(log(2))
+
+
 def test_derpp_matches_stored_logits_on_one_half_and_labels_on_the_other():
     method = DERpp(alpha=0.5, beta=2)
     method.on_task_start(None, task(ids=[0, 1, 2, 3]))

@@ -10,13 +10,14 @@ from lightning.pytorch import seed_everything
 
 from stabgap_pl import PerIterationEvalCallback, load
 from stabgap_pl.cli.main import main
+from stabgap_pl.experiment.cli import Experiment
 from stabgap_pl.sweep import jobs
 from stabgap_pl.sweep.settings import Function, Setting
 from tests import own_classes
 from tests.models import trainer
 from tests.runs import ROOT, curves, error_of, fit, metrics, resume
 from tests.studies import records, report
-from tests.sweeps import TINY, sweep
+from tests.sweeps import TINY, sweep, write
 
 MODULE = ["--model=tests.own_classes.Module", "--trainer.accelerator=cpu"]
 OWN = [*MODULE, "--data=tests.own_classes.Data", "--trainer.reload_dataloaders_every_n_epochs=1"]
@@ -137,6 +138,37 @@ def test_a_metric_and_a_predict_fn_in_the_config():
     assert curves(run).equals(curves("alone"))
     assert "content of tests.own_classes.negated" in metrics(run)["setting"]
     assert curves(resume(run)).equals(curves(run))
+
+
+@pytest.mark.parametrize(
+    ("base", "expected"), [({"typed": {"opt": {"lr": 1, "decay": 2}}}, {"lr": 1e-3, "decay": 2}), ({}, {"lr": 1e-3})]
+)
+def test_a_flag_that_reaches_into_a_mapping_keeps_its_type_and_the_other_keys(base, expected):
+    flags = ["model.init_args.typed.opt.lr=1e-3", "model.typed.on=false", "model.untyped.a=1", "model.untyped.b.c=x"]
+    config = {"model": {"class_path": "tests.own_classes.WithMappings", "init_args": base}}
+    model = Experiment("fit", [f"--{flag}" for flag in flags], config, headless=True).model
+    assert model.given == ({"opt": expected, "on": False}, {"a": 1, "b": {"c": "x"}})
+
+
+def test_metrics_in_a_sweep(capsys):
+    f1 = {"class_path": "torchmetrics.F1Score", "init_args": {"task": "multiclass", "num_classes": 10}}
+    write(set=TINY | {"eval.metric": f1}, grid={"eval.metric.init_args.average": ["micro", "macro"]})
+    assert sweep().mean_final_accuracy.nunique() == 2
+    for names in (["loss", "accuracy"], ["accuracy", "loss"]):
+        write(set=TINY | {"eval.metric": {name: name for name in names}})
+        assert metrics(Path("out", sweep().run[0]))["measure"]["name"] == names[0]
+    write(set=TINY, grid={"eval.metric": ["accuracy", "loss"]})
+    capsys.readouterr()
+    sweep()
+    assert capsys.readouterr().out.count("best first (1 of 1)") == 2
+    assert main(["sweep", "--config=sweep.yaml", "--out=out", "--workers=0", "--rerun-best=1"]) == 2
+
+
+def test_a_scripts_key_does_not_overwrite_a_column():
+    script_sweep("loop", grid={"objective": ["focal"], "stage": ["early"]})
+    row = sweep().iloc[0]
+    assert (row["setting.objective"], row["setting.stage"], row.stage) == ("focal", "early", "grid")
+    assert row.objective == pytest.approx(row.mean_final_accuracy - row.mean_height)
 
 
 def test_an_own_module_on_our_stream_gets_its_sizes_and_resumes_exactly():

@@ -168,6 +168,20 @@ def test_a_key_wins_over_the_section_or_class_that_it_is_in():
     ]
 
 
+def test_epochs_and_steps_in_one_grid():
+    write(grid={"data.epochs_per_task": [0.002, None], "data.steps_per_task": [2, 3]})
+    results = sweep()
+    assert [metrics(Path("out", run))["task_ends"][0] for run in results.run] == [8, 2, 3]
+    assert results["data.steps_per_task"].isna().tolist() == [True, False, False]
+
+
+def test_a_method_does_not_inherit_anothers_arguments():
+    Path("base.yaml").write_text("model: {method: {class_path: EWC, init_args: {strength: 50, samples: 2}}}")
+    write(base="base.yaml", grid={"model.method": ["stabgap_pl.methods.EWC", "LwF", {"class_path": "AGEM"}]})
+    settings = [metrics(Path("out", run))["setting"] for run in sweep().run]
+    assert [one["model.method.init_args.strength"] for one in settings] == [50, 1, 1]
+
+
 def test_a_damaged_run_is_made_again():
     write(seeds=2)
     results = sweep()

@@ -1,6 +1,5 @@
 """Building a run's objects from its config. Nothing here writes to disk."""
 
-import json
 import logging
 import math
 from typing import Any, Literal
@@ -20,11 +19,11 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from stabgap_pl.data.datamodule import TaskStreamDataModule
 from stabgap_pl.errors import as_input_error
-from stabgap_pl.experiment import machine
+from stabgap_pl.experiment import machine, mappings
 from stabgap_pl.experiment.checkpoints import ExactResume, LastCheckpoint
 from stabgap_pl.experiment.fingerprints import identify
 from stabgap_pl.experiment.loading import loading_afresh
-from stabgap_pl.experiment.look_ahead import last_arguments, look_ahead, names_class, names_other_optimizer
+from stabgap_pl.experiment.look_ahead import Argument, Arguments
 from stabgap_pl.experiment.one_epoch import OneEpochCheck
 from stabgap_pl.experiment.parser import ShortErrorParser, add_callback_arguments, set_classifier_defaults
 from stabgap_pl.experiment.progress import RunProgressBar
@@ -72,13 +71,13 @@ class Experiment(LightningCLI):
         for name in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning"):  # device lists and advertisements
             logging.getLogger(name).setLevel(logging.WARNING)
         self.command, self._headless = command, headless
-        self._given, self.saved_run = look_ahead(args, base or {})
-        args = [f"--config={json.dumps(base, default=str)}", *args] if base else args
-        own_module, own_data = (names_class(section, self._given, self.saved_run) for section in ("model", "data"))
+        self._arguments = Arguments(args, base or {})
+        self.saved_run = self._arguments.saved_run
+        own_module, own_data = map(self._arguments.names_class, ("model", "data"))
         super().__init__(
             None if own_module else Classifier,
             None if own_data else TaskStreamDataModule,
-            args=args if own_data else [*args, *last_arguments(self._given)],
+            args=args,
             run=False,
             save_config_callback=None,
             auto_configure_optimizers=own_module,
@@ -123,16 +122,17 @@ class Experiment(LightningCLI):
         parser.add_lightning_class_args(self.datamodule_class or LightningDataModule, "data", self.subclass_mode_data)
         add_callback_arguments(parser)
         if not self.subclass_mode_model:
-            set_classifier_defaults(parser, names_other_optimizer(self._given))
+            set_classifier_defaults(parser, self._arguments.names_other_optimizer())
         parser.add_lightning_class_args(Trainer, "trainer")
         parser.set_defaults({f"trainer.{key}": value for key, value in self.trainer_defaults.items()})
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        arguments = self._arguments.in_order
         if self.saved_run is not None:
-            defaults = self.saved_run.defaults(keep_callbacks="trainer.callbacks+" not in self._given)
-            args = [f"--config={json.dumps(defaults)}", *args]
+            defaults = self.saved_run.defaults(keep_callbacks="trainer.callbacks+" not in self._arguments.given)
+            arguments = [Argument.of("config", defaults), *arguments]
         with loading_afresh(), as_input_error("Cannot read the config"):
-            self.config = parser.parse_args(args)
+            self.config = mappings.parse(parser, arguments)
             #: The config as plain data; it repeats the run from its start.
             self.settings: dict[str, Any] = yaml.safe_load(parser.dump(self.config, skip_none=False))
             del self.settings["ckpt_path"]

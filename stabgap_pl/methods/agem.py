@@ -2,9 +2,10 @@
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from stabgap_pl.data.batch import Batch
-from stabgap_pl.methods.base import Method, checked
+from stabgap_pl.methods.base import Method, checked, mean_where
 
 
 class AGEM(Method):
@@ -24,13 +25,11 @@ class AGEM(Method):
         self.reference: list[tuple[Tensor, Tensor]] = []
 
     def loss(self, network: nn.Module, batch: Batch) -> Tensor:
-        old, new = batch.old, batch.new
-        if self.strength and len(old.targets):
+        if self.strength and batch.is_old.any():
             trained = [weights for weights in network.parameters() if weights.requires_grad]
-            gradients = torch.autograd.grad(super().loss(network, old), trained, allow_unused=True)
+            gradients = torch.autograd.grad(_loss_on(batch.is_old, network, batch), trained, allow_unused=True)
             self.reference = [(weights, r) for weights, r in zip(trained, gradients, strict=True) if r is not None]
-        # A small batch from the union of the tasks may have no new sample.
-        return super().loss(network, new) if len(new.targets) else 0 * super().loss(network, batch)
+        return _loss_on(~batch.is_old, network, batch)
 
     def after_backward(self, network: nn.Module, batch: Batch) -> None:
         pairs = [(weights.grad, r) for weights, r in self.reference if weights.grad is not None]
@@ -41,3 +40,10 @@ class AGEM(Method):
             factor = (self.strength * agreement / length).where((agreement < 0) & (length > 0), 0)
             for g, r in pairs:
                 g.addcmul_(r, factor, value=-1)
+
+
+def _loss_on(part: Tensor, network: nn.Module, batch: Batch) -> Tensor:
+    if part.sum() > 1:
+        return functional.cross_entropy(network(batch.inputs[part]), batch.targets[part])
+    # A batch from the union of the tasks may leave a part too small for BatchNorm, or empty.
+    return mean_where(functional.cross_entropy(network(batch.inputs), batch.targets, reduction="none"), part)

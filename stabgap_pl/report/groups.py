@@ -125,6 +125,16 @@ def ranked(groups: Iterable[Group], by: str) -> list[Group]:
     return sorted(groups, key=key)
 
 
+def by_metric(groups: list[Group]) -> list[list[Group]]:
+    """Those that can be ranked together. A setting with no finished run goes with the first."""
+    measures = {group: group.finished[0].measure for group in groups if group.finished}
+    first = next(iter(measures.values()), Measure())
+    return [
+        [group for group in groups if measures.get(group, first) == measure]
+        for measure in dict.fromkeys([first, *measures.values()])
+    ]
+
+
 def can_rank(groups: list[Group], by: str) -> bool:
     """False if runs have finished, but no setting has the metric in all of its own."""
     return any(group.signed_mean(by) is not None for group in groups) or not any(group.finished for group in groups)

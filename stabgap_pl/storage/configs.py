@@ -34,6 +34,10 @@ _StrictLoader.add_implicit_resolver(
 )
 
 
+def parse_yaml(text: str) -> Any:
+    return yaml.load(text, _StrictLoader)
+
+
 def read_config(path: Path) -> dict[str, Any]:
     config = _read_yaml(path)
     if not isinstance(config, dict):
@@ -74,7 +78,7 @@ def _read_yaml(path: Path) -> Any:
         raise InputError(f"There is no config file {path}. `stabgap configs DIR` copies the shipped ones.")
     check_count(f"The size in bytes of {path}", path.stat().st_size, least=0, most=MAX_CONFIG_BYTES)
     try:
-        return yaml.load(path.read_text(CONFIG_ENCODING), _StrictLoader)
+        return parse_yaml(path.read_text(CONFIG_ENCODING))
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{path}{line}: {error.problem}.") from error

@@ -19,6 +19,12 @@ from stabgap_pl.storage.schemas import Manifest
 MANIFEST_FILE = "sweep.json"
 RESULTS_FILE = "results.csv"
 LOCK_FILE = ".lock"
+_OWN_COLUMNS = ("seed", "stage", *RUN_METRICS, "max_spacing", "engine", "run")
+
+
+def column_of_key(key: str) -> str:
+    """A script's key may have the name of one of our columns."""
+    return f"setting.{key}" if key in _OWN_COLUMNS else key
 
 
 class SweepFolder:
@@ -73,7 +79,7 @@ class ResultsWriter:
 
     def __init__(self, folder: SweepFolder, keys: list[str], rows: Iterable[dict[str, Any]]) -> None:
         self._path = folder.path / RESULTS_FILE
-        self._columns = [*keys, "seed", "stage", *RUN_METRICS, "max_spacing", "engine", "run"]
+        self._columns = [*map(column_of_key, keys), *_OWN_COLUMNS]
         with replacing(self._path) as partial:
             self._write(partial, "w", [self._columns, *map(self._cells, rows)])
 

@@ -14,7 +14,7 @@ from stabgap_pl.storage.schemas import Identity, ValidSetting
 from stabgap_pl.sweep import jobs
 from stabgap_pl.sweep.executors import Workers
 from stabgap_pl.sweep.jobs import Checked, Machine
-from stabgap_pl.sweep.settings import Setting
+from stabgap_pl.sweep.settings import Setting, in_order
 
 Item = TypeVar("Item")
 
@@ -35,7 +35,7 @@ class Checker:
         return [*dict(sorted({digest(machine): machine for machine in answers}.items())).values()]
 
     def key(self, setting: Setting) -> str:
-        return digest([setting.base, [*setting.overrides.items()], setting.function, self._machines_digest])
+        return digest([in_order([setting.base, setting.overrides]), setting.function, self._machines_digest])
 
     def check(self, settings: Sequence[Setting]) -> list[Checked]:
         keys = {id(setting): self.key(setting) for setting in settings}

@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from stabgap_pl.errors import InputError
 from stabgap_pl.metrics.registry import RUN_METRICS
-from stabgap_pl.report.groups import can_rank, ranked
+from stabgap_pl.report.groups import by_metric, can_rank, ranked
 from stabgap_pl.storage.schemas import ValidSetting
 from stabgap_pl.storage.sweeps import LOCK_FILE, MANIFEST_FILE, RESULTS_FILE, SweepFolder
 from stabgap_pl.sweep import jobs
@@ -44,6 +44,8 @@ def run_sweep(spec: SweepSpec, folder: SweepFolder, workers: Workers, engine: En
                     f"No setting has {spec.rank_by} in all its runs, so none is best. The runs are kept in "
                     f"{folder.path / RESULTS_FILE}; run the sweep again with another --rank-by."
                 )
+            if len(by_metric(runner.groups)) > 1 and (spec.search or spec.rerun_best):
+                raise InputError("The settings measure different metrics, so none is best. Sweep each metric apart.")
             best = [one for one in ranked(runner.groups, spec.rank_by) if one.signed_mean(spec.rank_by) is not None]
             if again := [spec.setting(group.values, is_rerun=True) for group in best[: spec.rerun_best]]:
                 runner.run(again, spec.rerun_seeds, "rerun")

@@ -1,11 +1,12 @@
 """What a sweep prints when it ends."""
 
 import textwrap
+from itertools import product
 
 from stabgap_pl.metrics.curves import Measure
 from stabgap_pl.metrics.registry import RUN_METRICS
 from stabgap_pl.report.cells import BOUND_NOTE, metric_cell
-from stabgap_pl.report.groups import Group, left_out, ranked
+from stabgap_pl.report.groups import Group, by_metric, left_out, ranked
 from stabgap_pl.report.labels import label_apart
 from stabgap_pl.report.table import TERMINAL_WIDTH, Table
 from stabgap_pl.storage.escaping import for_shell, printable
@@ -19,8 +20,8 @@ _TITLES = {"grid": "Settings", "search": "Trials", "rerun": "The best settings a
 
 def print_outcome(groups: list[Group], rank_by: str, folder: SweepFolder) -> None:
     label_apart(groups)
-    for stage, title in _TITLES.items():
-        if best := ranked((group for group in groups if group.stage == stage), rank_by):
+    for (stage, title), alike in product(_TITLES.items(), by_metric(groups)):
+        if best := ranked((group for group in alike if group.stage == stage), rank_by):
             shown = best[:_MOST_SETTINGS_PRINTED]
             print(f"\n{title}, best first ({len(shown)} of {len(best)}):\n\n{_table(shown, rank_by).as_text()}")
     runs = [run for group in groups for run in group.runs]

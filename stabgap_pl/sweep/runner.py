@@ -12,7 +12,7 @@ from stabgap_pl.report.groups import Group, Run, sweep_run
 from stabgap_pl.storage.identity import CONTENT_OF, differing_keys, digest, identity_of, with_setting
 from stabgap_pl.storage.runs import with_results
 from stabgap_pl.storage.schemas import Identity, Manifest, Stage, SweepSetting, ValidSetting
-from stabgap_pl.storage.sweeps import ResultsWriter, SweepFolder
+from stabgap_pl.storage.sweeps import ResultsWriter, SweepFolder, column_of_key
 from stabgap_pl.sweep import jobs
 from stabgap_pl.sweep.checking import Checker, grouped_by_shared_part
 from stabgap_pl.sweep.effects import without_unused_keys
@@ -181,4 +181,4 @@ def _run_name(name: str, seed: int) -> str:
 
 def _result_row(group: Group, run: Run) -> dict[str, Any]:
     own = {"seed": run.seed, "stage": group.stage, "max_spacing": run.max_spacing, "run": f"runs/{run.folder.name}"}
-    return run.metrics | group.values | own
+    return run.metrics | {column_of_key(key): value for key, value in group.values.items()} | own

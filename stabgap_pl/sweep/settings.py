@@ -51,7 +51,7 @@ class Setting:
     @property
     def shared_part(self) -> str:
         """Equal for settings that differ only in the values of their schedule overrides."""
-        return digest([self.base, self.overrides | dict.fromkeys(self.schedule_overrides)])
+        return digest(in_order([self.base, self.overrides | dict.fromkeys(self.schedule_overrides)]))
 
     def merged(self) -> dict[str, Any]:
         """Every dotted key that is given, the overrides winning."""
@@ -89,6 +89,11 @@ class Job:
     seed: int
     name: str
     expected: str
+
+
+def in_order(value: Any) -> str:
+    """The order of a mapping may count: the first of several metrics is the main one."""
+    return json.dumps(value, default=str)
 
 
 def as_arguments(overrides: dict[str, Any]) -> list[str]:

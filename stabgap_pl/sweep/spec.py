@@ -191,7 +191,8 @@ class SweepSpec:
 
 
 def _depth(key: str) -> int:
-    return key.removesuffix(".class_path").replace(".init_args", "").count(".")
+    is_epochs = key == "data.epochs_per_task"  # they come after the steps, which would also replace them
+    return key.removesuffix(".class_path").replace(".init_args", "").count(".") + is_epochs
 
 
 def _seeds(content: Any, name: str, first: int) -> list[int]:

@@ -138,6 +138,8 @@ def commands():
             measured[f"sweep, {name}"] = stabgap("sweep", "-c", "big.yaml", "--out", f"sweep{count}")
         measured[f"report, {count:,} runs"] = stabgap("report", f"sweep{count}")
         measured[f"report, {count:,} runs, new window"] = stabgap("report", f"sweep{count}", "--window=100")
+    call("inputs.as_own_runs", sweep="sweep5000", out="own", settings=15)
+    measured["report, 5,000 runs of 15 settings"] = stabgap("report", "own")
     show(
         "Commands",
         ["", "seconds", "peak MB"],

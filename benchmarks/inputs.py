@@ -8,6 +8,7 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
 from tqdm import tqdm
 
+from stabgap_pl.storage.runs import read_metrics, write_metrics
 from stabgap_pl.storage.sweeps import SweepFolder
 from stabgap_pl.sweep.executors import local_workers
 from stabgap_pl.sweep.runner import Engine, Runner
@@ -51,3 +52,10 @@ def finished_sweep(config, out, run):
     runner = Runner(folder, local_workers(0, 1, 1, {"cpu"}), Engine(), spec.rank_by, tqdm(disable=True))
     for missing in runner.enlist(spec.grid_settings(), spec.seeds, "grid")[1]:
         folder.save_run(missing.job.name, files)
+
+
+def as_own_runs(sweep, out, settings):
+    """Turn a sweep's runs into many seeds of a few settings, all of whose curves a report has to read."""
+    for index, run in enumerate(sorted(Path(sweep, "runs").rename(out).iterdir())):
+        own = {"setting": {"method": index % settings}, "run_seed": index // settings, "run_id": str(index)}
+        write_metrics(run, read_metrics(run) | own)

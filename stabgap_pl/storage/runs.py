@@ -6,10 +6,10 @@ import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict
-from io import BytesIO
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from stabgap_pl.errors import InputError
@@ -122,15 +122,17 @@ def _columns_as_written(path: Path) -> Columns | None:
     """Several times as fast as the general reader, which counts over thousands of runs. None if it has been edited."""
     check_count(f"The size in bytes of {path}", path.stat().st_size, least=0, most=MAX_CURVE_FILE_BYTES)
     header, _, body = path.read_bytes().partition(b"\n")
-    if not (re.fullmatch(rb"step,train_task(,[\w-]+)+", header) and body.endswith(b"\n") and body[:1].isdigit()):
+    if not re.fullmatch(rb"step,train_task(,[\w-]+)+", header) or not body.endswith(b"\n") or b'"' in body:
         return None
-    filled = body.replace(b",,", b",nan,").replace(b",,", b",nan,").replace(b",\n", b",nan\n")
-    try:
-        columns = dict(
-            zip(header.decode().split(","), np.loadtxt(BytesIO(filled), delimiter=",", ndmin=2).T, strict=True)
-        )
-    except ValueError:
+    names, cells = (
+        header.decode().split(","),
+        body.replace(b"\n", b",").replace(b",,", b",null,").replace(b",,", b",null,"),
+    )
+    try:  # as JSON, which is parsed exactly and in a third of the time that NumPy takes
+        rows = np.array(msgspec.json.decode(b"[%b]" % cells[:-1]), float).reshape(body.count(b"\n"), len(names))
+    except (msgspec.DecodeError, ValueError, TypeError):
         return None
+    columns = dict(zip(names, rows.T, strict=True))
     steps = columns["step"].astype(np.int64)
     is_in_order = (np.diff(steps) > 0).all()
     return (steps, lambda name: columns.get(name, np.full(len(steps), np.nan)).copy()) if is_in_order else None

@@ -98,6 +98,8 @@ def draw_close_up(ax: Axes, curves: Curves, gaps: list[Gap]) -> None:
     handles = [Line2D([], [], color=task_colour(curves, gap["task"])) for gap in labelled]
     low, high = ax.get_ylim()
     ax.set_ylim(low - 0.15 * len(labelled) * (high - low), high)  # room for the labels, clear of the curves
+    if curves.measure.percent:
+        ax.yaxis.set_major_formatter(lambda tick, _: f"{tick:g}" if tick >= 0 else "")
     ax.legend(handles, labels, loc="lower right", fontsize=8, handlelength=1, frameon=False, borderaxespad=0)
     mark_switches(ax, (switch,))
     ax.xaxis.set_major_locator(MaxNLocator(4, integer=True))

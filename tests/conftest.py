@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -15,6 +16,10 @@ torch.set_num_threads(1)
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # else each full collection walks through all of torch and Lightning
 
 
 @pytest.fixture(scope="session")

@@ -34,7 +34,7 @@ def test_a_saved_run_has_the_sources_numbers(columns, args, capsys):
     assert (direct | {"run_id": printed["run_id"]}).items() <= printed.items()
 
 
-def test_report_groups_saved_runs_by_setting_and_pairs_them_by_seed(capsys):
+def test_report_groups_saved_runs_by_setting_and_pairs_them_by_seed(pictures, capsys):
     heights = {"er": {0: 9, 1: 20, 2: 31}, "lwf": {2: 34, 0: 10, 1: 22}}
     for method, own in heights.items():
         for place, (seed, height) in enumerate(own.items()):

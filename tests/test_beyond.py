@@ -53,13 +53,14 @@ def stand_in_data(monkeypatch):
 @pytest.mark.usefixtures("stand_in_data")
 @pytest.mark.parametrize("name", sorted(path.stem for path in (CONFIGS / "beyond").iterdir()))
 def test_each_config_runs_and_resumes(name):
-    alone = fit(*SHORT, config=f"beyond/{name}", small=False)
+    short = [*SHORT, *["--model.network.base_channels=2"] * name.startswith("resnet")]
+    alone = fit(*short, config=f"beyond/{name}", small=False)
     assert metrics(alone)["status"] == "finished"
-    assert_same_run(resume(fit(*SHORT, "--trainer.max_steps=6", config=f"beyond/{name}", small=False)), alone)
+    assert_same_run(resume(fit(*short, "--trainer.max_steps=6", config=f"beyond/{name}", small=False)), alone)
 
 
 @pytest.mark.usefixtures("stand_in_data")
-def test_task_type_data_set_and_replay_combine_in_a_sweep_and_its_report():
+def test_task_type_data_set_and_replay_combine_in_a_sweep_and_its_report(pictures):
     Path("sweep.yaml").write_text(
         "set: {data: {steps_per_task: 2, batch_size: 4, root: data}, model.network.hidden_sizes: [8]}\n"
         "grid: {data: {task_type: [permuted, class_split], dataset: [CIFAR-10, images], replay: [buffer, none]}}"

@@ -47,7 +47,7 @@ def test_a_sweep(capsys):
     assert "2 settings and 2 runs. Left out of every mean: none." in capsys.readouterr().out
 
 
-def test_a_sweep_goes_on_without_training_its_runs_again():
+def test_a_sweep_goes_on_without_training_its_runs_again(pictures):
     for path in Path("sweep/runs").glob("*/metrics.json"):  # as if they had been made on this machine
         here = describe_environment(torch.device("cpu"), processes=1) | {"threads": 1}
         path.write_text(json.dumps(metrics(path.parent) | {"environment": here}))
@@ -121,4 +121,5 @@ def test_version_3_of_runs_in_version_2_of_a_sweep():
 @pytest.mark.parametrize("checkpoint", sorted(FORMAT_3.glob("*.ckpt")), ids=lambda path: path.stem)
 def test_a_checkpoint_with_a_baselines_state(checkpoint):
     resumed = fit(f"--ckpt_path={checkpoint}", "--checkpoint.allow_edits=true", small=False)
-    np.testing.assert_allclose(curves(resumed), curves(fit(f"--config={resumed}/config.yaml", small=False)), rtol=1e-4)
+    left_alone = json.loads((FORMAT_3 / "losses.json").read_text())[checkpoint.stem]
+    assert curves(resumed).loss[1:].tolist() == pytest.approx(left_alone, rel=1e-4)

@@ -294,18 +294,12 @@ def test_a_killed_sweep_loses_nothing_and_a_second_copy_is_refused(capsys, train
     assert len(trained) == 12 - done
 
 
-def test_a_worker_that_dies_costs_nothing(monkeypatch):
+def test_a_worker_that_dies_costs_nothing_but_a_setting_that_kills_it_when_checked(monkeypatch):
     monkeypatch.syspath_prepend(ROOT)
     Path("die_once.now").touch()
-    write(set=UNRELIABLE, grid={FAULT: ["die_once", "none"]})
-    assert len(sweep(where="--workers=1")) == 2
+    write(set=UNRELIABLE, grid={FAULT: ["too_large", "die_once", "none"]})
+    assert sweep(where="--workers=1", code=1)[FAULT].tolist() == ["die_once", "none"]
     assert not Path("die_once.now").exists()
-
-
-def test_a_setting_that_kills_its_worker_when_checked_fails_alone(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT)
-    write(set=UNRELIABLE, grid={FAULT: ["none", "too_large"]})
-    assert sweep(where="--workers=1", code=1)[FAULT].tolist() == ["none"]
     assert "worker died" in next(Path("out/failed").iterdir()).read_text()
 
 

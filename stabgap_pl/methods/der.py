@@ -30,8 +30,8 @@ class DERpp(Method):
     def on_task_start(self, network: nn.Module, task: Task) -> None:
         kept, count = torch.isin(self.ids, task.replayed_ids), len(task.ids)
         self.ids, self.generator = torch.cat([self.ids[kept], task.ids]), task.generator
-        self.visits = functional.pad(self.visits[kept], (0, count))
-        self.logits = functional.pad(self.logits[kept], (0, 0, 0, count))
+        self.visits = torch.cat([self.visits[kept], self.visits.new_zeros(count)])
+        self.logits = torch.cat([self.logits[kept], self.logits.new_zeros(count, self.logits.shape[1])])
 
     def loss(self, network: nn.Module, batch: Batch) -> Tensor:
         assert batch.ids is not None

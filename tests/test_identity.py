@@ -141,6 +141,17 @@ def test_a_run_does_not_start_from_what_the_last_left_in_a_module():
     assert sweep(out="alone").anytime_accuracy.item() == both.anytime_accuracy[1]
 
 
+@pytest.mark.parametrize("marker", ["stack/site-packages/any.txt", "target/library-1.0.dist-info"])
+def test_a_library_from_any_folder_on_the_path_is_imported_once(marker, monkeypatch, request):
+    request.addfinalizer(lambda: sys.modules.pop("library", None))
+    Path(marker).mkdir(parents=True)
+    Path(marker).with_name("library.py").write_text("open('imports.txt', 'a').write('.')")
+    monkeypatch.syspath_prepend(Path(marker).parent.absolute())
+    Path("lab/sizes.py").write_text("import library\nWIDTH = 8")
+    write(set=TINY | {"model.network": "lab.Net"}, seeds=2)
+    assert (len(sweep()), Path("imports.txt").read_text()) == (2, ".")
+
+
 def test_a_file_that_a_callback_writes_is_no_input():
     for name in ("stats.yaml", "rules.yaml"):
         Path(name).write_text("a: 1")

@@ -64,7 +64,7 @@ def test_differences_are_paired_by_seed_or_else_welchs(pictures, capsys):
     assert (difference, pairs, low < -20, high > 10, p_holm > 0.4) == (-6, 0, True, True, True)
     printed = " ".join(capsys.readouterr().out.split())
     assert "method=mine: better mean height (-6.00)" in printed
-    assert "method=other: no clear difference in final accuracy or mean height" in printed
+    assert "method=other: no clear difference in final accuracy, mean height" in printed
 
 
 def test_settings_that_are_not_shown_count_in_the_correction(pictures):

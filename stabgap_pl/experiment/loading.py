@@ -73,7 +73,9 @@ def _noting_imports() -> Iterator[None]:
     try:
         yield
     finally:  # also after an error, which the user is about to mend
-        new = (getattr(sys.modules.get(name), "__file__", None) for name in sys.modules.keys() - imported)
+        # Not the late parts of a package that was there before, such as a torch built from source.
+        names = (name for name in sys.modules.keys() - imported if name.partition(".")[0] not in imported)
+        new = (getattr(sys.modules.get(name), "__file__", None) for name in names)
         if files := [Path(file) for file in new if isinstance(file, str) and is_users_file(Path(file))]:
             _loaded[f"{_IMPORTS}{start}"] = _Loaded(files)
 

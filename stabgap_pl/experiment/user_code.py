@@ -8,7 +8,7 @@ import sys
 import sysconfig
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import reduce
+from functools import cache, reduce
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import cache_from_source, find_spec, resolve_name
 from pathlib import Path
@@ -21,7 +21,16 @@ _COMPUTED_IMPORTS = ("import_module", "__import__")
 
 
 def is_users_file(path: Path) -> bool:
-    return path.suffix == ".py" and not any(map(path.is_relative_to, _NOT_THE_USERS))
+    is_ours_or_pythons = any(map(path.is_relative_to, _NOT_THE_USERS))
+    return path.suffix == ".py" and not is_ours_or_pythons and not any(map(_holds_libraries, path.parents))
+
+
+@cache
+def _holds_libraries(folder: Path) -> bool:
+    """Clusters and stacked environments put more such folders on the path than Python knows as its own."""
+    if folder.name in ("site-packages", "dist-packages"):
+        return True
+    return str(folder) in sys.path and folder != Path.cwd() and any(folder.glob("*.dist-info"))
 
 
 def source_files(name: str) -> list[Path]:

@@ -100,7 +100,8 @@ def _verdict(study: Study, group: Group, findings: dict[str, Finding]) -> str:
             real.append(f"{side} {title} ({as_text(mean, _digits(study, name), '+')})")
         else:
             unclear.append(title)
-    parts = [", ".join(real), f"no clear difference in {' or '.join(unclear)}" if unclear else ""]
+    listed = " or ".join(filter(None, [", ".join(unclear[:-1]), *unclear[-1:]]))
+    parts = [", ".join(real), f"no clear difference in {listed}" if unclear else ""]
     sentences = [f"{'; '.join(filter(None, parts))}."]
     if len({study.evaluations[group], study.evaluations[study.baseline]} - {""}) > 1:
         sentences.append("It was not evaluated as the baseline was, which can make a difference of its own.")

@@ -41,7 +41,7 @@ def check_network(experiment: Experiment) -> None:
         return
     if classifier.method_hooks is not None:
         with as_input_error("model.method"):
-            _ = classifier.method_hooks.keeper
+            classifier.method_hooks.set_up_method()
     network, images = classifier.network, torch.zeros(2, *stream.image_shape)
     subject = f"model.network cannot take images of shape {tuple(images.shape[1:])}"
     with as_input_error(subject), eval_mode(network), torch.no_grad():

@@ -1,7 +1,6 @@
 """Calling a method's hooks at their places in Lightning's loop."""
 
 from collections.abc import Iterator
-from functools import cached_property
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
@@ -26,10 +25,10 @@ class MethodHooks(Callback):
         self._loaded: dict[str, Any] = {}
         self._checked: set[nn.Parameter] = set()
 
-    @cached_property
-    def keeper(self) -> StateKeeper:
-        """Asking for it sets the method up."""
-        return StateKeeper(self.method, self._network)
+    def set_up_method(self) -> None:
+        """Once, although the checks before training and Lightning both ask for it."""
+        if not hasattr(self, "_keeper"):
+            self._keeper = StateKeeper(self.method, self._network)
 
     def check(self, trainer: Trainer, data: object) -> None:
         """Refuse what the method cannot work with."""
@@ -49,19 +48,20 @@ class MethodHooks(Callback):
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage == "fit":
             self.check(trainer, trainer.datamodule)
-        _ = self.keeper
+        self.set_up_method()
 
     def prepare_network_for(self, checkpoint: dict[str, Any]) -> None:
         if saved := checkpoint.get("callbacks", {}).get(self.state_key):
+            self.set_up_method()
             names = {name.removeprefix("network.") for name in checkpoint["state_dict"]}
-            self.keeper.add_buffers(formats.METHOD.read(saved, "The checkpoint"), names)
+            self._keeper.add_buffers(formats.METHOD.read(saved, "The checkpoint"), names)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._stream: Stream = trainer.datamodule.stream
-        self.keeper.start(tasks=self._stream.tasks, optimizer=trainer.optimizers[0])
+        self._keeper.start(tasks=self._stream.tasks, optimizer=trainer.optimizers[0])
         own, loaded, self._loaded = vars(self.method), self._loaded, {}
         if loaded:
-            self.keeper.load(formats.METHOD.read(loaded, "The checkpoint"), pl_module.device)
+            self._keeper.load(formats.METHOD.read(loaded, "The checkpoint"), pl_module.device)
             self._checked = {*_parameters_in(own)}
         else:
             own |= {name: one.to(pl_module.device) for name, one in own.items() if isinstance(one, Tensor | nn.Module)}
@@ -92,9 +92,9 @@ class MethodHooks(Callback):
     def state_dict(self) -> dict[str, Any]:
         if self._loaded or not hasattr(self, "_stream"):
             return self._loaded
-        state = self.keeper.save()
+        state = self._keeper.save()
         if state["unsaved"] is not None:
-            rank_zero_warn(f"This run will not be able to resume. {self.keeper.why_unsaved(state['unsaved'])}")
+            rank_zero_warn(f"This run will not be able to resume. {self._keeper.why_unsaved(state['unsaved'])}")
         return formats.METHOD.stamped(state)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

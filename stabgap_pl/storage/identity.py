@@ -52,7 +52,7 @@ def setting_of_config(config: Mapping[str, Any]) -> Setting:
     given = config.get("trainer", {}).get("callbacks") or []
     callbacks = [one for one in (given if isinstance(given, list) else [given]) if not _only_looks_on(one)]
     trainer = {**config.get("trainer", {}), "callbacks": callbacks or None}
-    flat = flatten(for_any_torch(_plain({**config, "trainer": trainer})))
+    flat = flatten(for_any_torch(as_json_holds_it({**config, "trainer": trainer})))
     if isinstance(dataset := flat.get("data.dataset"), str):  # a folder may be moved; its digest tells what it holds
         flat["data.dataset"] = PurePath(dataset).name or dataset
     if named_metrics := [key.split(".")[2] for key in flat if key.startswith("eval.metric.")]:
@@ -121,6 +121,5 @@ def _only_looks_on(callback: Any) -> bool:
     return path.startswith("lightning.pytorch.") and path.rpartition(".")[2] in _ONLOOKERS
 
 
-def _plain(value: Any) -> Any:
-    """As JSON can hold it."""
+def as_json_holds_it(value: Any) -> Any:
     return json.loads(json.dumps(value, default=str), parse_constant=str)

@@ -1,7 +1,6 @@
 """Checking and calling the user's own training function, inside a worker."""
 
 import inspect
-import json
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -25,7 +24,7 @@ from stabgap_pl.experiment.tracebacks import users_traceback, with_users_line
 from stabgap_pl.seeding import SEED_VARIABLE
 from stabgap_pl.storage.configs import flatten
 from stabgap_pl.storage.files import CURVES_FILE, METRICS_FILE
-from stabgap_pl.storage.identity import digest
+from stabgap_pl.storage.identity import as_json_holds_it, digest
 from stabgap_pl.storage.runs import read_metrics, write_metrics
 from stabgap_pl.storage.schemas import Identity, ValidSetting
 from stabgap_pl.sweep.jobs import Checked, Outcome
@@ -113,7 +112,7 @@ def _call(function: Callable[..., object], *arguments: Any) -> None:
 
 
 def _as_stored(setting: Setting) -> dict[str, Any]:
-    flat = flatten(json.loads(json.dumps(setting.for_function(), default=str), parse_constant=str), depth=100)
+    flat = flatten(as_json_holds_it(setting.for_function()), depth=100)
     return {key: None if value == {} else value for key, value in flat.items()}
 
 

@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 from typing import Any, Protocol
 
+import numpy as np
 from torch import nn
 
 from stabgap_pl.core.eval_batches import EvalBatches
+from stabgap_pl.core.eval_sets import Positions
 from stabgap_pl.core.host import Host
 from stabgap_pl.core.observers import Predicted
 from stabgap_pl.core.options import PredictFn
@@ -15,23 +17,30 @@ from stabgap_pl.errors import InputError
 class Engine(Protocol):
     """Serves one evaluation, during which the weights stand still."""
 
-    def predictions(self, batches: EvalBatches, task_index: int, step: int) -> Iterator[Predicted]: ...
+    def predictions(self, batches: EvalBatches, step: int, part: slice) -> Iterator[Predicted]:
+        """For that `part` of the batches that are scored at `step`."""
+
+    def select(self, batches: EvalBatches, positions: Positions) -> Iterator[Predicted]:
+        """For any of those samples, in the order given."""
 
 
 class PlainEngine:
     def __init__(self, model: nn.Module, host: Host, predict_fn: PredictFn | None) -> None:
         self._model, self._host, self._predict_fn = model, host, predict_fn
 
-    def predictions(self, batches: EvalBatches, task_index: int, step: int) -> Iterator[Predicted]:
-        for positions, batch in batches.for_step(self._host, step):
-            with self._host.predicting():
-                result = self._predict(batch, task_index)
-            yield Predicted(positions, *result)
+    def predictions(self, batches: EvalBatches, step: int, part: slice) -> Iterator[Predicted]:
+        for positions, batch in batches.for_step(self._host, step, part):
+            yield self._predicted(positions, batch, batches.task_index)
 
-    def _predict(self, batch: Any, task_index: int) -> tuple[Any, ...]:
-        if self._predict_fn is None:
-            return self._host.predict(self._model, batch)
-        result: Any = self._predict_fn(self._model, batch, task_index)
+    def select(self, batches: EvalBatches, positions: Positions) -> Iterator[Predicted]:
+        for chunk in np.array_split(positions, -(-len(positions) // batches.largest_batch)):
+            yield self._predicted(chunk, batches.select(self._host, chunk), batches.task_index)
+
+    def _predicted(self, positions: Positions, batch: Any, task_index: int) -> Predicted:
+        with self._host.predicting():
+            if self._predict_fn is None:
+                return Predicted(positions, *self._host.predict(self._model, batch))
+            result: Any = self._predict_fn(self._model, batch, task_index)
         if not isinstance(result, list | tuple) or len(result) != 2:
             raise InputError(f"predict_fn must return (predictions, targets), got a {type(result).__name__}.")
-        return tuple(result)
+        return Predicted(positions, *result)

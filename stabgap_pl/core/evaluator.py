@@ -1,34 +1,31 @@
 """Scoring the tasks in the middle of training, without leaving a trace on it."""
 
-import math
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from contextlib import ExitStack, nullcontext
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from itertools import chain
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from stabgap_pl.core import random_state
-from stabgap_pl.core.engines import Engine, PlainEngine
 from stabgap_pl.core.eval_batches import Budget, EvalBatches, first_sample
 from stabgap_pl.core.eval_sets import EvalSet, EvalSets, Sampling, by_name
 from stabgap_pl.core.host import Host
-from stabgap_pl.core.model_state import Guard, are_finite, eval_mode
-from stabgap_pl.core.observers import LabelError, Observer, Predicted
+from stabgap_pl.core.model_state import Guard, are_finite
+from stabgap_pl.core.observers import Observer
 from stabgap_pl.core.options import Options
+from stabgap_pl.core.predictor import FollowedTask, Predictor
+from stabgap_pl.core.readout import Readout
+from stabgap_pl.core.scoring import Scores, Scoring
 from stabgap_pl.core.snapshot import Snapshot
-from stabgap_pl.core.sparse_engine import SparseEngine
-from stabgap_pl.core.task_masks import within_task
 from stabgap_pl.errors import InputError
 from stabgap_pl.seeding import Purpose, generator
 from stabgap_pl.storage.files import RAW
 
-Scores = dict[str, dict[int, float]]  # by channel and task
-
 KEPT_BYTES = 2 * 2**30
-NOT_FINITE = math.inf  # the score of predictions that are not finite; NaN is a metric that is undefined
+_REUSED_BYTES = 30 * 2**20
 
 
 class Evaluator(ABC):
@@ -36,13 +33,16 @@ class Evaluator(ABC):
 
     Attributes:
         sizes: The number of samples in each set, by the user's key for it.
+        readout: Whatever waits in it reaches the host along with the next scores.
     """
 
     sizes: dict[Any, int]
     device: torch.device
+    readout: Readout
 
     @abstractmethod
-    def scores(self, tasks: Sequence[int], step: int, arrived: Collection[int]) -> Scores: ...
+    def scores(self, tasks: Sequence[int], step: int, arrived: Collection[int], together: bool = False) -> Scores:
+        """`together` says that every process is making this very call."""
 
     @abstractmethod
     def weights_are_finite(self) -> bool: ...
@@ -66,9 +66,13 @@ class ModelEvaluator(Evaluator):
         self._sets: list[EvalSet] = []
         self._seeds: list[int] = []
         self._classes: list[Sequence[int]] = []
-        self._batches: dict[int, EvalBatches] = {}
+        self._tasks: dict[int, FollowedTask] = {}
+        self._may_share = True
         self._prepared_for: object = None
-        self.sizes = {}
+        self.sizes, self.readout = {}, Readout()
+        # Once so large a block has been freed, glibc keeps smaller ones for reuse. Until then it may return each
+        # batch's activations to the system, and touching fresh pages takes a third of a convolution's time.
+        torch.UntypedStorage(_REUSED_BYTES)
         self.follow(model, host)
         self.take_new_sets()
 
@@ -81,6 +85,8 @@ class ModelEvaluator(Evaluator):
     def follow(self, model: nn.Module, host: Host) -> None:
         self._model, self._host = model, host
         self._guard.watch_everything()
+        for task in self._tasks.values():
+            task.trials = ()
 
     def take_new_sets(self) -> None:
         with random_state.seeded(self._sampling.seed, self.device):  # a sampler or an iterable set may draw
@@ -97,20 +103,50 @@ class ModelEvaluator(Evaluator):
             self._sets.append(eval_set)
             self.sizes[key] = len(eval_set)
 
-    def scores(self, tasks: Sequence[int], step: int, arrived: Collection[int]) -> Scores:
-        model, host, device = self._model, self._host, self.device
+    def scores(self, tasks: Sequence[int], step: int, arrived: Collection[int], together: bool = False) -> Scores:
+        scores = self.channels(self._observers, tasks, step, arrived, together)
+        return scores | self.raw_scores(tasks, step, arrived, together)
+
+    def raw_scores(self, tasks: Sequence[int], step: int, arrived: Collection[int], together: bool = False) -> Scores:
+        observers = {RAW: self._observers[""]}
+        return self.channels(observers, tasks, step, arrived, together) if self._options.record_raw else {}
+
+    def channels(
+        self, observers: dict[str, Observer], tasks: Sequence[int], step: int, arrived: Collection[int], together: bool
+    ) -> Scores:
+        team = self._host.team
+        if together and self._may_share and team is not None and team.is_complete:
+            with team.with_the_writers_buffers(self._model), self.scoring(observers, step, arrived) as scoring:
+                scores, has_shared = scoring.shared(self.followed(tasks), team)
+                self._may_share = has_shared or not tasks  # trying costs a little, and all processes agree on this
+                return scores
+        with self.scoring(observers, step, arrived) as scoring:
+            return scoring.alone(self.followed(tasks))
+
+    def followed(self, tasks: Sequence[int]) -> dict[int, FollowedTask]:
+        device, host = self.device, self._host
         if (device, host.precision) != self._prepared_for:
-            self._prepared_for, self._batches, self._budget = (device, host.precision), {}, Budget(KEPT_BYTES)
+            self._prepared_for, self._tasks, self._budget = (device, host.precision), {}, Budget(KEPT_BYTES)
         for task in tasks:
-            if task not in self._batches:
-                self._batches[task] = EvalBatches(self._sets[task - 1], task - 1, self._sampling, device, self._budget)
-        outside_inference = torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext()
-        with outside_inference, torch.no_grad(), host.evaluating(device), random_state.preserved(device):
-            with host.average.applied(model) if host.average else nullcontext():
-                scores = self._score_tasks(tasks, step, arrived, self._observers, device)
-            if self._options.record_raw:
-                scores |= self._score_tasks(tasks, step, arrived, {RAW: self._observers[""]}, device)
-        return scores
+            if task not in self._tasks:
+                eval_set, index = self._sets[task - 1], task - 1
+                batches = EvalBatches(eval_set, index, self._sampling, device, self._budget)
+                self._tasks[task] = FollowedTask(eval_set.name, batches, self._seeds[index], self._classes[index])
+        return {task: self._tasks[task] for task in tasks}
+
+    @contextmanager
+    def scoring(self, observers: dict[str, Observer], step: int, arrived: Collection[int]) -> Iterator[Scoring]:
+        """One evaluation: of the averaged weights if there are any, unless it is for the raw channel."""
+        model, host, device = self._model, self._host, self.device
+        with (
+            torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext(),
+            torch.no_grad(),
+            host.evaluating(device),
+            random_state.preserved(device),
+            host.average.applied(model) if host.average and RAW not in observers else nullcontext(),
+            Predictor(model, host, self._options, self._guard, step, device) as predictor,
+        ):
+            yield Scoring(predictor, observers, self.readout, arrived, self._options.ignore_index)
 
     def weights_are_finite(self) -> bool:
         return are_finite(self._model.parameters())
@@ -141,67 +177,3 @@ class ModelEvaluator(Evaluator):
                         "The list of evaluation sets has grown, but its earlier sets have moved. Add each new task "
                         "at the end, or give them as a dict by name, or pass eval_sets with all of them."
                     )
-
-    def _score_tasks(
-        self,
-        tasks: Sequence[int],
-        step: int,
-        arrived: Collection[int],
-        observers: dict[str, Observer],
-        device: torch.device,
-    ) -> Scores:
-        scores: Scores = {channel: {} for channel in observers}
-        sparse = SparseEngine.of(self._model, self._host) if self._options.predict_fn is None else None
-        plain, begin_pass = PlainEngine(self._model, self._host, self._options.predict_fn), None
-        with ExitStack() as stack:
-            for task in tasks:
-                batches, seed = self._batches[task], self._seeds[task - 1]
-                try:
-                    engine: Engine = sparse if sparse and sparse.serves(batches) else plain
-                    if engine is plain:  # no other engine runs the model's own code
-                        if begin_pass is None:
-                            stack.enter_context(eval_mode(self._model))
-                            begin_pass = stack.enter_context(self._guard.guarding(self._model))
-                        # Each task gets the same draws at every step, and a model that no other task has touched.
-                        begin_pass(seed)
-                        random_state.seed(seed, device)
-                    predicted = engine.predictions(batches, task - 1, step)
-                    if classes := self._classes[task - 1]:
-                        predicted = (within_task(one, classes, self._options.ignore_index) for one in predicted)
-                    values = _observe(predicted, observers.values())
-                except Exception as error:
-                    if explained := _explained(error, self._sets[task - 1].name, task in arrived):
-                        raise explained from error
-                    raise
-                for channel, value in zip(observers, values, strict=True):
-                    scores[channel][task] = value
-        return scores
-
-
-def _observe(batches: Iterable[Predicted], observers: Collection[Observer]) -> list[float]:
-    peaks = []
-    for observer in observers:
-        observer.reset()
-    for batch in batches:
-        if (
-            isinstance(batch.predictions, Tensor)
-            and batch.predictions.is_floating_point()
-            and batch.predictions.numel()
-        ):
-            peaks.append(batch.predictions.max())
-        for observer in observers:
-            observer.update(batch)
-    # The argmax of NaNs would pass for a poor but steady model. Minus infinity may be a mask.
-    if peaks and not torch.stack(peaks).max().item() < math.inf:
-        return [NOT_FINITE] * len(observers)
-    return [value if math.isfinite(value := observer.compute()) else math.nan for observer in observers]
-
-
-def _explained(error: Exception, name: str, has_arrived: bool) -> InputError | None:
-    cause = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
-    if not has_arrived:
-        return InputError(
-            f"{name!r} cannot be scored before its task arrives. If the model grows with each task, pass "
-            f"seen_only=True. The cause: {cause[:300].rstrip('.')}."
-        )
-    return InputError(f"{name!r} cannot be scored: {cause}.") if isinstance(error, LabelError) else None

@@ -11,6 +11,7 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import nn
 
 from stabgap_pl.core.observers import PREDICT_FN_HINT
+from stabgap_pl.core.sharing import Team
 from stabgap_pl.errors import InputError
 from stabgap_pl.storage.schemas import Averaging
 
@@ -49,9 +50,11 @@ class Host:
     Attributes:
         is_writer: Whether this process writes the run's files.
         precision: Kept batches are prepared anew when it changes.
+        gives_loss: Whether `predict` gives the model's own loss.
         offers_scores: Whether anything reads what `offer` is given.
         knows_task_ends: Whether a task can end only on an update that was said to be perhaps its last.
         device: Where training runs, if the model may be elsewhere at times.
+        team: The processes that can share an evaluation out, if there are several.
         state_holders: What predictions depend on, beside the model.
     """
 
@@ -60,11 +63,13 @@ class Host:
     precision = "32-true"
     changes_batches_in_transfer = False
     changes_batches_on_device = False
+    gives_loss = False
     offers_scores = False
     knows_task_ends = False
     device: torch.device | None = None
     state_holders: tuple[Any, ...] = ()
     average: Average | None = None
+    team: Team | None = None
 
     def default_eval_sets(self) -> Any:
         raise InputError("There is nothing to evaluate: pass eval_sets.")

@@ -31,7 +31,7 @@ class TensorCopies:
     """Copies of tensors, to be written back into the memory that they had."""
 
     def __init__(self, tensors: list[Tensor]) -> None:
-        self._tensors = [tensor for tensor in tensors if _is_writable(tensor)]
+        self._tensors = [tensor for tensor in tensors if is_writable(tensor)]
         self._memory = [tensor.data for tensor in self._tensors]  # writing through these is hidden from autograd
         self._copies = [memory.clone() for memory in self._memory]
 
@@ -69,6 +69,10 @@ class Guard:
     def __init__(self) -> None:
         self._written: set[int] = set()
         self._tries_all = True
+
+    @property
+    def has_seen_writes(self) -> bool:
+        return bool(self._written)
 
     def watch_everything(self) -> None:
         self._tries_all = True
@@ -126,7 +130,7 @@ def size_of(tensor: Tensor) -> int:
     return tensor.numel() * tensor.element_size()
 
 
-def _is_writable(tensor: Tensor) -> bool:
+def is_writable(tensor: Tensor) -> bool:
     is_plain = tensor.layout == torch.strided and tensor.is_leaf and not (tensor.is_quantized or tensor.is_inference())
     return is_plain and (tensor.is_contiguous() or 0 not in tensor.stride())
 

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
@@ -14,13 +14,15 @@ from torch.nn.parallel import DistributedDataParallel
 from stabgap_pl.core import checks
 from stabgap_pl.core.averaging import WeightAverage
 from stabgap_pl.core.eval_sets import EvalSets, Sampling
-from stabgap_pl.core.evaluator import NOT_FINITE, Evaluator, ModelEvaluator, Scores
+from stabgap_pl.core.evaluator import Evaluator, ModelEvaluator
 from stabgap_pl.core.host import Host
 from stabgap_pl.core.markers import Markers, plain_marker, task_of
 from stabgap_pl.core.options import Options
 from stabgap_pl.core.output import Output
 from stabgap_pl.core.record import Record
 from stabgap_pl.core.run import Run
+from stabgap_pl.core.scoring import NOT_FINITE, Scores
+from stabgap_pl.core.sharing import Team
 from stabgap_pl.core.sinks import monitored_scores
 from stabgap_pl.core.snapshot import Snapshot
 from stabgap_pl.errors import InputError
@@ -30,6 +32,8 @@ from stabgap_pl.seeding import given_seed
 from stabgap_pl.storage import formats
 from stabgap_pl.storage.files import RAW
 from stabgap_pl.storage.schemas import Averaging, Marker, MonitorState
+
+LaterLoss = Callable[[], float]
 
 
 class GapMonitor:
@@ -93,7 +97,9 @@ class GapMonitor:
         self._warned: set[str] = set()
         self._is_resumed = True
         # Of the last update, until it has a row: whether a task may end on it, and its weights or its scores.
-        self._may_be_last = self._loss_is_suspect = False
+        self._may_be_last = False
+        self._unread_loss: LaterLoss | None = None
+        self._suspect_step: int | None = None  # the last whose loss was not finite
         self._left: Snapshot | Scores | None = None
 
     def __enter__(self) -> Self:
@@ -156,7 +162,7 @@ class GapMonitor:
             may_be_last: Whether the task may end with this update. If so and it is not evaluated, a copy of the
                 weights is kept until the next, so that the task's end is scored even if the model is changed first.
         """
-        self.count_update(loss, lr, may_be_last)
+        self.count_update(None if loss is None else self.later(loss), lr, may_be_last)
         self.score_update()
 
     def end_task(self) -> None:
@@ -176,6 +182,7 @@ class GapMonitor:
         """Plain data, and an average's tensors. It loads with `weights_only=True`."""
         is_needed = self._may_be_last or self._is_due() or not self._host.knows_task_ends
         held = self._last_scores() if self._lacks_row() and is_needed else None
+        self._read_loss()
         state: MonitorState = {
             "run_id": self.run.run_id,
             "diverged": self.diverged,
@@ -249,7 +256,12 @@ class GapMonitor:
         self._markers = self._earlier_markers
         self.begin_task(marker)
 
-    def count_update(self, loss: SupportsFloat | None, lr: SupportsFloat | None, may_be_last: bool) -> None:
+    def later(self, loss: SupportsFloat) -> Callable[[], float]:
+        """Reads a loss along with the next scores, so that a step waits for the device only once."""
+        read = self._evaluator.readout.later(loss.detach().clone() if isinstance(loss, Tensor) else float(loss))
+        return lambda: float(read())
+
+    def count_update(self, loss: LaterLoss | None, lr: SupportsFloat | None, may_be_last: bool) -> None:
         """The first half of `step`, for when the weights may still change."""
         record = self.record
         if self.diverged:
@@ -257,10 +269,9 @@ class GapMonitor:
         if not record.task_is_open:
             raise InputError("step() was called outside a task. Call begin_task() before each task's first update.")
         self._open_output()
-        record.lr, record.loss = (math.nan if value is None else _as_float(value) for value in (lr, loss))
+        record.lr, record.loss, self._unread_loss = math.nan if lr is None else _as_float(lr), math.nan, loss
         record.step, self._left, self._may_be_last = record.step + 1, None, may_be_last
         self.run.is_interrupted = False
-        self._loss_is_suspect = loss is not None and not math.isfinite(record.loss)
         if self.average is not None:
             self.average.note_update()
 
@@ -270,11 +281,16 @@ class GapMonitor:
             return
         if self.average is not None:
             self.average.catch_up(self._model)
-        if self._loss_is_suspect and not self._evaluator.weights_are_finite():
+        try:
+            scores = self._last_scores(together=True) if self._is_due() else None
+        except Exception:
+            if not self._weights_have_failed():  # a model may refuse weights that are not finite
+                raise
+        if self._weights_have_failed():
             self._add_row({})
             self._diverge()
-        elif self._is_due():
-            self._add_row(self._last_scores())
+        elif scores is not None:
+            self._add_row(scores)
         elif self._may_be_last:
             self.keep_weights()
 
@@ -317,6 +333,7 @@ class GapMonitor:
         if isinstance(model, DistributedDataParallel):  # its own forward pass would exchange buffers
             group: Any = model.process_group
             model, host.is_writer, host.processes = model.module, group.rank() == 0, group.size()
+            host.team = host.team or Team(group, may_lack_members=True)
         checks.check_model(model)
         if not self.options.allow_new_module:
             checks.check_same_model(self._parameters, model)
@@ -423,6 +440,15 @@ class GapMonitor:
             found = f"Task {record.task} changed the model's scores, but no update was seen, so it has no gaps."
             self.warn_once(f"{found} Updates that no torch optimizer makes need GapMonitor.step().", "no update")
 
+    def _read_loss(self) -> None:
+        if self._unread_loss is not None:
+            self.record.loss, self._unread_loss = self._unread_loss(), None
+            self._suspect_step = None if math.isfinite(self.record.loss) else self.record.step
+
+    def _weights_have_failed(self) -> bool:
+        self._read_loss()
+        return self._suspect_step == self.record.step and not self._evaluator.weights_are_finite()
+
     def _lacks_row(self) -> bool:
         return len(self.record) > 0 and not (self.record.has_row_for_step or self.diverged)
 
@@ -438,14 +464,14 @@ class GapMonitor:
     def _evaluate(self, tasks: list[int], arrived: list[int]) -> Scores:
         return self._evaluator.scores(tasks, self.record.step, arrived)
 
-    def _last_scores(self) -> Scores:
+    def _last_scores(self, together: bool = False) -> Scores:
         """The scores of the weights as the last update left them."""
         if isinstance(self._left, dict):
             return self._left
         seen = self.record.seen
         tasks = [task for task in self._due_tasks(seen) if task <= len(self.record.task_names)]
         if self._left is None:
-            return self._evaluate(tasks, seen)
+            return self._evaluator.scores(tasks, self.record.step, seen, together)
         self._evaluator.follow(self._left.model, self._host)
         with self._left.applied():
             self._left = self._evaluate(tasks, seen)
@@ -455,6 +481,7 @@ class GapMonitor:
     def _add_row(self, scores: Scores) -> None:
         # Processes may differ in BatchNorm statistics; the writer's model is the one that is saved.
         scores, self._left = self._host.agreed(scores), None
+        self._read_loss()
         self.record.add_row()
         self.record.put_scores(scores)
         for sink in self.output.sinks:

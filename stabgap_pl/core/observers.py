@@ -5,6 +5,7 @@ import re
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
@@ -26,12 +27,20 @@ class Predicted(NamedTuple):
     loss: Tensor | None = None
 
 
+def joined(batches: list[Predicted]) -> Predicted:
+    """As one batch. Only a batch that stands alone keeps its loss."""
+    positions, predictions, targets, (loss, *others) = zip(*batches, strict=True)
+    return Predicted(
+        np.concatenate(positions), torch.cat(predictions).contiguous(), torch.cat(targets), None if others else loss
+    )
+
+
 class LabelError(InputError):
     """The targets of a set cannot be scored."""
 
 
 class Observer(ABC):
-    """Reads one task's batches after a `reset`, and then gives its score; NaN if that is undefined."""
+    """Reads what it has extracted from one task's batches after a `reset`, and gives its score; NaN if undefined."""
 
     def __init__(self, measure: Measure, ignore_index: int) -> None:
         self.measure = measure
@@ -42,7 +51,11 @@ class Observer(ABC):
     def reset(self) -> None: ...
 
     @abstractmethod
-    def update(self, batch: Predicted) -> None: ...
+    def extract(self, batch: Predicted) -> tuple[Any, ...]:
+        """The little that `update` needs of a batch, without waiting for the device."""
+
+    @abstractmethod
+    def update(self, *extracted: Any) -> None: ...
 
     @abstractmethod
     def compute(self) -> float: ...
@@ -66,14 +79,18 @@ class Accuracy(Observer):
     def reset(self) -> None:
         self._by_classes: dict[int | None, list[tuple[Tensor, Tensor]]] = {}
 
-    def update(self, batch: Predicted) -> None:
+    def extract(self, batch: Predicted) -> tuple[Any, ...]:
         answers, targets = batch.predictions, batch.targets
-        if _are_logits(answers, targets):
-            self._by_classes.setdefault(answers.shape[1], []).append((answers.max(1).indices, targets))
-        elif _are_labels(answers) and isinstance(targets, Tensor) and answers.shape == targets.shape:
-            self._by_classes.setdefault(None, []).append((answers, targets))
-        else:  # other shapes would broadcast into nonsense
-            raise _unfit("Accuracy needs integer targets (N,) with logits (N, classes) or integer labels (N,)", batch)
+        if are_logits(answers, targets):
+            return answers.shape[1], answers.max(1).indices, targets
+        if _are_labels(answers) and isinstance(targets, Tensor) and answers.shape == targets.shape:
+            return None, answers, targets
+        # Other shapes would broadcast into nonsense.
+        raise unfit("Accuracy needs integer targets (N,) with logits (N, classes) or integer labels (N,)", batch)
+
+    def update(self, *extracted: Any) -> None:
+        classes, answers, targets = extracted
+        self._by_classes.setdefault(classes, []).append((answers, targets))
 
     def compute(self) -> float:
         correct = counted = 0
@@ -95,28 +112,34 @@ class Loss(Observer):
     def reset(self) -> None:
         self._total = self._weight = 0.0
 
-    def update(self, batch: Predicted) -> None:
+    def extract(self, batch: Predicted) -> tuple[Any, ...]:
         if batch.loss is not None:
             is_counted = not _are_labels(batch.targets) or (batch.targets != self._ignore_index).any()
-            if is_counted:
-                self._total += batch.loss.mean().item() * len(batch.positions)
-                self._weight += len(batch.positions)
-            return
-        if not _are_logits(batch.predictions, batch.targets):
-            raise _unfit("The loss needs integer targets (N,) with logits (N, classes)", batch)
-        logits, targets = _at_least_float32(batch.predictions), batch.targets.long()
-        self._check_labels(targets, logits.shape[1])
-        self._total += functional.cross_entropy(
-            logits, targets, ignore_index=self._ignore_index, reduction="sum"
-        ).item()
-        self._weight += int((targets != self._ignore_index).sum())
+            return None, batch.loss.mean(), is_counted * len(batch.positions)
+        if not are_logits(batch.predictions, batch.targets):
+            raise unfit("The loss needs integer targets (N,) with logits (N, classes)", batch)
+        logits, targets = at_least_float32(batch.predictions), batch.targets.long()
+        # A label that is out of range would end the process on a GPU. `update` refuses it.
+        safe = targets.where(targets == self._ignore_index, targets.clamp(0, logits.shape[1] - 1))
+        total = functional.cross_entropy(logits, safe, ignore_index=self._ignore_index, reduction="sum")
+        return logits.shape[1], total, targets
+
+    def update(self, *extracted: Any) -> None:
+        classes, loss, counted = extracted
+        if classes is not None:
+            self._check_labels(counted, classes)
+            self._total += loss.item()
+            self._weight += int((counted != self._ignore_index).sum())
+        elif weight := int(counted):
+            self._total += loss.item() * weight
+            self._weight += weight
 
     def compute(self) -> float:
         return self._mean(self._total, self._weight)
 
 
 class TorchMetric(Observer):
-    """A copy of the user's metric. It never syncs, since each process scores all samples."""
+    """A copy of the user's metric. It never syncs, since each process is given all predictions."""
 
     def __init__(self, metric: Any, measure: Measure, ignore_index: int) -> None:
         super().__init__(measure, ignore_index)
@@ -131,16 +154,21 @@ class TorchMetric(Observer):
         self._metric.reset()
         self._has_nan, self._batches = False, 0
 
-    def update(self, batch: Predicted) -> None:
-        predictions, targets = apply_to_collection((batch.predictions, batch.targets), Tensor, _at_least_float32)
+    def extract(self, batch: Predicted) -> tuple[Any, ...]:
+        is_small = isinstance(batch.predictions, Tensor) and batch.predictions.ndim <= 2
+        # A copy, since it may wait, and a compiled model may write its next output to the same memory.
+        return batch.predictions.clone() if is_small else batch.predictions, batch.targets
+
+    def update(self, *extracted: Any) -> None:
+        predictions, targets = apply_to_collection(extracted, Tensor, at_least_float32)
         if isinstance(predictions, Tensor):
             self._metric.to(predictions.device)
             self._has_nan |= bool(predictions.isnan().any())
         classifies = hasattr(self._metric, "ignore_index")
-        if classifies and _are_logits(predictions, targets):
+        if classifies and are_logits(predictions, targets):
             self._check_labels(targets.long(), predictions.shape[1])
         is_integer = isinstance(targets, Tensor) and not targets.is_floating_point()
-        if (classifies or _are_logits(predictions, targets)) and is_integer:
+        if (classifies or are_logits(predictions, targets)) and is_integer:
             ignored = targets.long() == self._ignore_index
             if targets.ndim == 1 and isinstance(predictions, Tensor):
                 predictions, targets = predictions[~ignored], targets[~ignored]
@@ -149,7 +177,7 @@ class TorchMetric(Observer):
             elif ignored.any():  # single tokens, pixels or labels, which only the metric can leave out
                 self._metric.ignore_index = self._ignore_index
         self._batches += 1
-        if type(self._metric).__name__ == "Perplexity" and _are_logits(predictions, targets):  # it wants sequences
+        if type(self._metric).__name__ == "Perplexity" and are_logits(predictions, targets):  # it wants sequences
             predictions, targets = predictions[None], targets[None]
         if not self._has_nan:
             self._metric.update(predictions, targets)
@@ -203,12 +231,12 @@ def _are_labels(value: Any) -> bool:
     return isinstance(value, Tensor) and value.ndim == 1 and not value.is_floating_point()
 
 
-def _are_logits(predictions: Any, targets: Any) -> bool:
+def are_logits(predictions: Any, targets: Any) -> bool:
     is_table = isinstance(predictions, Tensor) and predictions.ndim == 2 and predictions.shape[1] > 1
     return is_table and _are_labels(targets) and predictions.shape[0] == targets.shape[0]
 
 
-def _unfit(need: str, batch: Predicted) -> InputError:
+def unfit(need: str, batch: Predicted) -> InputError:
     found = f"predictions are {_describe(batch.predictions)} and targets {_describe(batch.targets)}"
     return InputError(f"{need}, but {found}. {PREDICT_FN_HINT}, or a torchmetrics metric.")
 
@@ -217,7 +245,7 @@ def _describe(value: Any) -> str:
     return f"{value.dtype} {tuple(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
 
 
-def _at_least_float32(tensor: Tensor) -> Tensor:
+def at_least_float32(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
 
 

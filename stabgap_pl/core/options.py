@@ -55,6 +55,7 @@ class Options:
     seen_only: bool = False
     seed: int | None = None
     batch_size: int | None = None
+    adaptive: bool = False
     record_raw: bool = False
     predict_fn: PredictFn | None = None
     metric: Any = None

@@ -1,6 +1,7 @@
 """Predictions through the sparse forward pass, where that computes what the model would."""
 
 from collections.abc import Iterator
+from typing import cast
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -12,20 +13,24 @@ from stabgap_pl.core.host import Host
 from stabgap_pl.core.observers import Predicted
 from stabgap_pl.core.sparse_mlp import SparseForward, SparseRows
 
-_ROWS_AT_ONCE = 2000
+_ROWS_AT_ONCE, _ROWS_TO_SHARE_OUT = 2000, 250
+
+_Chunk = tuple[Positions, SparseRows, Tensor]
 
 
 class _Samples:
     """All the samples a task may be scored on, as sparse rows."""
 
-    def __init__(self, positions: Positions, rows: SparseRows, targets: Tensor, varies: bool) -> None:
+    def __init__(self, positions: Positions, rows: SparseRows, targets: Tensor, varies: bool, at_once: int) -> None:
         self.width = rows.width
-        self._positions, self._rows, self._targets = positions, rows, targets
-        self.fixed = None if varies else list(self.chunks(np.arange(len(targets))))
+        self._rows, self._targets, self._at_once = rows, targets, at_once
+        self._row_of, self._sorted = positions.argsort(), np.sort(positions)
+        self.fixed = None if varies else self.chunks(positions)
 
-    def chunks(self, rows: Positions) -> Iterator[tuple[Positions, SparseRows, Tensor]]:
-        for chunk in np.array_split(rows, -(-len(rows) // _ROWS_AT_ONCE)):
-            yield self._positions[chunk], self._rows.select(chunk), self._targets[chunk]
+    def chunks(self, positions: Positions) -> list[_Chunk]:
+        parts = np.array_split(positions, -(-len(positions) // self._at_once))
+        rows = (self._row_of[self._sorted.searchsorted(part)] for part in parts)
+        return [(part, self._rows.select(own), self._targets[own]) for part, own in zip(parts, rows, strict=True)]
 
 
 _SAMPLES: WeakKeyDictionary[EvalBatches, _Samples | None] = WeakKeyDictionary()
@@ -50,11 +55,15 @@ class SparseEngine:
         samples = _SAMPLES[batches]
         return samples is not None and samples.width == self._forward.width
 
-    def predictions(self, batches: EvalBatches, task_index: int, step: int) -> Iterator[Predicted]:
-        samples = _SAMPLES[batches]
-        assert samples is not None
-        for positions, rows, targets in samples.fixed or samples.chunks(batches.positions(step)):
-            yield Predicted(positions, self._forward(rows), targets)
+    def predictions(self, batches: EvalBatches, step: int, part: slice) -> Iterator[Predicted]:
+        samples = cast(_Samples, _SAMPLES[batches])
+        return self._predicted((samples.fixed or samples.chunks(batches.positions(step)))[part])
+
+    def select(self, batches: EvalBatches, positions: Positions) -> Iterator[Predicted]:
+        return self._predicted(cast(_Samples, _SAMPLES[batches]).chunks(positions))
+
+    def _predicted(self, chunks: list[_Chunk]) -> Iterator[Predicted]:
+        return (Predicted(positions, self._forward(rows), targets) for positions, rows, targets in chunks)
 
     def _sparse_samples(self, batches: EvalBatches) -> _Samples | None:
         pair = batches.as_one_pair(self._host)
@@ -62,4 +71,5 @@ class SparseEngine:
         if pair is None or rows is None:
             return None
         batches.release()
-        return _Samples(pair[0], rows, pair[2], batches.varies)
+        at_once = _ROWS_AT_ONCE if self._host.processes == 1 else _ROWS_TO_SHARE_OUT
+        return _Samples(pair[0], rows, pair[2], batches.varies, at_once)

@@ -70,6 +70,20 @@ def runs_only(module: nn.Module, forward: object) -> bool:
     return is_plain_call and getattr(module.forward, "__func__", None) is forward and not any(hooks)
 
 
+def is_compiled(module: nn.Module) -> bool:
+    return "_orig_mod" in module._modules or getattr(module, "_compiled_call_impl", None) is not None
+
+
+def has_no_running_statistics(module: nn.Module) -> bool:
+    """Whether it is a BatchNorm that uses its batch's statistics even in evaluation."""
+    return isinstance(module, nn.modules.batchnorm._BatchNorm) and module.running_mean is None
+
+
+def shared_store() -> Any:
+    """The keys and values that all processes of a distributed job can read, without waiting for each other."""
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
 def hook_tables(network: nn.Module) -> dict[str, dict[int, Any]]:
     """Each table of hooks that its modules and weights have, by name. A hook's key is its handle's id."""
     parts = (*network.named_modules(), *network.named_parameters())

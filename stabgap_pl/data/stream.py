@@ -9,7 +9,6 @@ from typing import Literal
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from stabgap_pl.data.batch import Batch, Task
 from stabgap_pl.data.buffers import Buffer, BufferType, Ids
@@ -27,18 +26,17 @@ class _Passes:
     samples: Ids
     batch_size: int
     shuffler: Callable[[int], np.random.Generator]
-    device: torch.device
     _shuffled_pass: int = -1
-    _order: Tensor = field(init=False)
+    _order: Ids = field(init=False)
 
     def __post_init__(self) -> None:
         if len(self.samples) < self.batch_size:  # a small buffer fills its share of a batch with repeats
             self.samples = np.tile(self.samples, -(-self.batch_size // len(self.samples)))
 
-    def batch(self, step: int) -> Tensor:
+    def batch(self, step: int) -> Ids:
         number, position = divmod(step, len(self.samples) // self.batch_size)
         if number != self._shuffled_pass:
-            self._order = torch.from_numpy(self.shuffler(number).permutation(self.samples)).to(self.device)
+            self._order = self.shuffler(number).permutation(self.samples)
             self._shuffled_pass = number
         return self._order[position * self.batch_size : (position + 1) * self.batch_size]
 
@@ -103,13 +101,17 @@ class Stream:
     def steps_of(self, task: int) -> int:
         return self._switches[task] - self._switches[task - 1]
 
-    def batch(self, steps_done: int, part: int = 0, parts: int = 1) -> Batch:
-        """The batch of update `steps_done + 1`, or one of its equal `parts`."""
+    def ids(self, steps_done: int) -> Ids:
+        """The samples of update `steps_done + 1`."""
         task_index = bisect_right(self._switches, steps_done) - 1
         if task_index != self._task_index:
             self._task_index, self._sources = task_index, self._sources_of(task_index)
-        step = steps_done - self._switches[task_index]
-        ids = torch.cat([source.batch(step) for source in self._sources]).view(parts, -1)[part]
+        return np.concatenate([source.batch(steps_done - self._switches[task_index]) for source in self._sources])
+
+    def batch(self, steps_done: int, part: int = 0, parts: int = 1) -> Batch:
+        """The batch of update `steps_done + 1`, or one of its equal `parts`."""
+        ids = torch.from_numpy(self.ids(steps_done).reshape(parts, -1)[part]).to(self.tasks.device, non_blocking=True)
+        task_index, step = self._task_index, steps_done - self._switches[self._task_index]
         is_old, sample_tasks = ids < self.tasks.starts[task_index], self.tasks.indices_of(ids).add_(1)
         return Batch(*self.tasks.take(ids), task_index + 1, is_old, step, sample_tasks, ids)
 
@@ -136,7 +138,7 @@ class Stream:
 
     def _sources_of(self, task_index: int) -> list[_Passes]:
         def passes(samples: Ids, size: int, purpose: Purpose = Purpose.BATCH_ORDER) -> _Passes:
-            return _Passes(samples, size, lambda n: generator(self.seed, purpose, task_index, n), self.tasks.device)
+            return _Passes(samples, size, lambda n: generator(self.seed, purpose, task_index, n))
 
         (start, end), (new, old) = self.tasks.starts[task_index : task_index + 2], self.plan.counts(task_index)
         if self.plan.mixes_tasks:

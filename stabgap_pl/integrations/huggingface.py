@@ -18,6 +18,7 @@ from stabgap_pl.core.eval_sets import EvalSets
 from stabgap_pl.core.host import Host
 from stabgap_pl.core.markers import plain_marker
 from stabgap_pl.core.observers import PREDICT_FN_HINT
+from stabgap_pl.core.sharing import Team
 from stabgap_pl.errors import InputError
 from stabgap_pl.integrations.adapter import Adapter
 
@@ -135,9 +136,12 @@ def _predicts_next(model: nn.Module) -> bool:
 class _TrainerHost(Host):
     """Batches as the Trainer's evaluation makes them. Its mixed precision is part of the model's forward already."""
 
+    gives_loss = True
+
     def __init__(self, args: Any, model: nn.Module, collate: Callable[[list[Any]], Any], is_writer: bool) -> None:
         self._args, self._collate = args, collate
         self.is_writer, self.processes = is_writer, args.world_size
+        self.team = Team.of_all(self.processes)
         base: Any = getattr(model, "get_base_model", lambda: model)()  # PEFT's wrapper takes any argument
         self._columns = {*signature(base.forward).parameters, "label", "label_ids", *(args.label_names or ())}
         self._predicts_next = _predicts_next(model)

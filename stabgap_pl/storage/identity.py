@@ -32,6 +32,7 @@ LATER_KEYS: Setting = {
     "data.buffer_type": "per_task",
     "data.shuffle_classes": False,
     "data.normalize": False,
+    "eval.adaptive": False,
     "eval.task_incremental": False,
     "eval.ignore_index": -100,
     "eval.pretrained_tasks": 0,

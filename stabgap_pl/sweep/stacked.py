@@ -7,6 +7,7 @@ from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.func import functional_call, stack_module_state, vmap
@@ -15,11 +16,14 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from stabgap_pl.core.eval_sets import Sampling
-from stabgap_pl.core.evaluator import NOT_FINITE, Evaluator, Scores
+from stabgap_pl.core.evaluator import Evaluator
 from stabgap_pl.core.host import Host, ScalarLog
 from stabgap_pl.core.model_state import are_finite
 from stabgap_pl.core.monitor import GapMonitor
 from stabgap_pl.core.options import Options
+from stabgap_pl.core.readout import Readout
+from stabgap_pl.core.scoring import NOT_FINITE, Scores
+from stabgap_pl.data.buffers import Ids
 from stabgap_pl.data.stream import Stream
 from stabgap_pl.data.tasks import Tasks
 from stabgap_pl.experiment.cli import Experiment
@@ -89,66 +93,75 @@ class _Stack:
     """The members' networks, with one leading dimension over members."""
 
     def __init__(self, network: MLP, seeds: list[int], device: torch.device) -> None:
-        self._network, self._seeds = network, seeds
+        self._network = network
         self._parameters, _ = stack_module_state([_initialised(network, seed).to(device) for seed in seeds])
+        self.seeds = [*dict.fromkeys(seeds)]
+        self._seed_of_member = torch.tensor([self.seeds.index(seed) for seed in seeds], device=device)
 
-    def update(self, batch_of: Callable[[int], Batch], lrs: list[float]) -> list[float]:
-        logits, labels = self._forward(batch_of)
-        losses = vmap(functional.cross_entropy)(logits, labels)
+    def update(self, batch: Batch, lrs: list[float]) -> Tensor:
+        """Returns each member's loss."""
+        logits, labels = self._forward(*batch)
+        losses: Tensor = vmap(functional.cross_entropy)(logits, labels)
         parameters = list(self._parameters.values())
-        rates = logits.new_tensor(lrs)
+        rates = torch.tensor(lrs, dtype=logits.dtype).to(logits.device, non_blocking=True)
         # A sum's gradient with respect to one member's weights involves that member alone, NaN or not.
         for parameter, gradient in zip(parameters, torch.autograd.grad(losses.sum(), parameters), strict=True):
             parameter.data.addcmul_(gradient, rates.view(-1, *[1] * (gradient.ndim - 1)), value=-1)
-        values: list[float] = losses.tolist()
-        return values
+        return losses.detach()
 
     @torch.no_grad()
-    def accuracies(self, batch_of: Callable[[int], Batch]) -> list[float]:
-        logits, labels = self._forward(batch_of)
+    def count_correct(self, batch: Batch) -> Tensor:
+        logits, labels = self._forward(*batch)
         best, classes = logits.max(2)
-        correct = (classes == labels).sum(1).float().masked_fill(~(best < torch.inf).all(1), NOT_FINITE)
-        return [100 * count / labels.shape[1] for count in correct.tolist()]
+        return (classes == labels).sum(1).float().masked_fill(~(best < torch.inf).all(1), NOT_FINITE)
 
     def weights_are_finite(self, member: int) -> bool:
         return are_finite(parameter[member] for parameter in self._parameters.values())
 
-    def _forward(self, batch_of: Callable[[int], Batch]) -> Batch:
-        batches = {seed: batch_of(seed) for seed in set(self._seeds)}
-        is_shared = len(batches) == 1
-        inputs = batches[self._seeds[0]][0] if is_shared else torch.stack([batches[seed][0] for seed in self._seeds])
+    def _forward(self, inputs: Tensor, labels: Tensor) -> Batch:
+        """Both have a row for each of `seeds`."""
+        is_shared = len(self.seeds) == 1
+        if is_shared or len(self.seeds) < len(self._seed_of_member):
+            inputs, labels = inputs[0] if is_shared else inputs[self._seed_of_member], labels[self._seed_of_member]
         call = vmap(lambda own, x: functional_call(self._network, own, (x,)), in_dims=(0, None if is_shared else 0))
-        return call(self._parameters, inputs), torch.stack([batches[seed][1] for seed in self._seeds])
+        return call(self._parameters, inputs), labels
+
+
+def _take(tasks: Tasks, ids_by_seed: list[Ids]) -> Batch:
+    """All seeds' samples in one go, since on a GPU the number of operations is what costs."""
+    ids = torch.from_numpy(np.stack(ids_by_seed)).to(tasks.device, non_blocking=True)
+    inputs, labels = tasks.take(ids.flatten())
+    return inputs.unflatten(0, ids.shape), labels.view(ids.shape)
 
 
 class _Scores:
     """All members' accuracies on the samples that each would be scored on, computed when the first asks."""
 
     def __init__(self, stack: _Stack, tasks: Tasks, options: Options) -> None:
-        self.stack, self.tasks, self._options = stack, tasks, options
+        self.stack, self.tasks, self.readout, self._options = stack, tasks, Readout(), options
         self._fixed_samples = cache(self._samples)
         self.of_all = lru_cache(len(tasks))(self._accuracies)
 
-    def _accuracies(self, task: int, step: int) -> list[float]:
-        samples = (
-            partial(self._samples, task, step) if self._options.resample else partial(self._fixed_samples, task, 0)
-        )
-        return self.stack.accuracies(samples)
+    def _accuracies(self, task: int, step: int) -> Callable[[], list[float]]:
+        batch = self._samples(task, step) if self._options.resample else self._fixed_samples(task, 0)
+        correct, samples = self.readout.later(self.stack.count_correct(batch)), batch[1].shape[1]
+        return cache(lambda: [100 * count / samples for count in correct().tolist()])
 
-    def _samples(self, task: int, step: int, seed: int) -> Batch:
-        options, tasks = self._options, self.tasks
-        sampling = Sampling(options.num_samples, options.resample, seed if options.seed is None else options.seed)
-        positions = torch.from_numpy(sampling.positions(tasks.sizes[task - 1], task - 1, step))
-        return tasks.take(tasks.starts[task - 1] + positions.to(tasks.device))
+    def _samples(self, task: int, step: int) -> Batch:
+        options, start, size = self._options, self.tasks.starts[task - 1], self.tasks.sizes[task - 1]
+        seeds = (seed if options.seed is None else options.seed for seed in self.stack.seeds)
+        samplings = (Sampling(options.num_samples, options.resample, seed) for seed in seeds)
+        return _take(self.tasks, [start + sampling.positions(size, task - 1, step) for sampling in samplings])
 
 
 class _MemberEvaluator(Evaluator):
     def __init__(self, scores: _Scores, member: int) -> None:
-        self._scores, self._member, self.device = scores, member, scores.tasks.device
+        self._scores, self._member, self.device, self.readout = scores, member, scores.tasks.device, scores.readout
         self.sizes = dict(zip(default_task_names(len(scores.tasks)), scores.tasks.sizes, strict=True))
 
-    def scores(self, tasks: Sequence[int], step: int, arrived: Collection[int]) -> Scores:
-        return {"": {task: self._scores.of_all(task, step)[self._member] for task in tasks}}
+    def scores(self, tasks: Sequence[int], step: int, arrived: Collection[int], together: bool = False) -> Scores:
+        waiting = {task: self._scores.of_all(task, step) for task in tasks}
+        return {"": {task: read()[self._member] for task, read in waiting.items()}}
 
     def weights_are_finite(self) -> bool:
         return self._scores.stack.weights_are_finite(self._member)
@@ -165,13 +178,9 @@ def train(experiment: Experiment, members: list[Member]) -> None:
     assert isinstance(network, MLP)
     assert data is not None
     stack, tasks = _Stack(network, [member.seed for member in members], device), data.tasks("train", device)
-    streams = {member.seed: Stream(tasks, data.plan, member.seed) for member in members}
+    streams = [Stream(tasks, data.plan, seed) for seed in stack.seeds]
     scores = _Scores(stack, data.tasks("eval", device), experiment.evaluation.options)
     monitors = [_monitor(experiment, member, _MemberEvaluator(scores, index)) for index, member in enumerate(members)]
-
-    def batch(step: int, seed: int) -> Batch:
-        inputs, targets = streams[seed].batch(step)
-        return inputs, targets
 
     for step in range(data.planned_updates):
         if step == 0 or step in data.planned_task_ends:
@@ -179,12 +188,19 @@ def train(experiment: Experiment, members: list[Member]) -> None:
                 monitor.begin_task()
                 if experiment.settings["scheduler_reset"]["enabled"]:
                     member.restart_schedule()
-        losses = stack.update(partial(batch, step), [member.lr for member in members])
-        for member, monitor, loss in zip(members, monitors, losses, strict=True):
-            monitor.step(loss, member.lr)
-            member.step_schedule(loss)
+        batch = _take(tasks, [stream.ids(step) for stream in streams])
+        losses = scores.readout.later(stack.update(batch, [member.lr for member in members]))
+        for index, (member, monitor) in enumerate(zip(members, monitors, strict=True)):
+            loss = partial(_loss_of, losses, index)
+            monitor.count_update(loss, member.lr, may_be_last=True)
+            monitor.score_update()
+            member.step_schedule(loss())
     for monitor in monitors:
         monitor.close()
+
+
+def _loss_of(losses: Callable[[], Tensor], member: int) -> float:
+    return float(losses()[member])
 
 
 def _monitor(experiment: Experiment, member: Member, evaluator: Evaluator) -> GapMonitor:

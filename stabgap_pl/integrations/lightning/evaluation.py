@@ -9,7 +9,7 @@ from lightning.pytorch import Trainer
 
 from stabgap_pl.core.eval_sets import EvalSets
 from stabgap_pl.core.model_state import ALWAYS_GUARDED_BYTES, TensorCopies, size_of
-from stabgap_pl.core.monitor import GapMonitor
+from stabgap_pl.core.monitor import GapMonitor, LaterLoss
 from stabgap_pl.core.options import Options
 from stabgap_pl.errors import InputError
 from stabgap_pl.integrations.lightning import checks, internals
@@ -100,7 +100,7 @@ class PerIterationEvalCallback(TaskCallback, ContinuingCallback):
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         self._boundaries = TaskBoundaries() if is_smoke_test(trainer) else self._run_boundaries
         self._boundaries.start_fit(trainer, shared_task_fn(trainer), self._is_resumed)
-        self._losses: list[float] = []
+        self._losses: list[LaterLoss] = []
         self._is_open = False
         if not self._is_resumed:  # a resume's sets may depend on its epoch, which is restored later
             checks.check_trainer_can_train(trainer)
@@ -141,7 +141,7 @@ class PerIterationEvalCallback(TaskCallback, ContinuingCallback):
         super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
         if isinstance(loss, torch.Tensor) and loss.numel() == 1:
-            self._losses.append(loss.item() * trainer.accumulate_grad_batches)  # Lightning has divided it
+            self._losses.append(self.monitor.later(loss))
         if self.update_lr is None:
             return
         losses, self._losses = self._losses, []
@@ -253,9 +253,12 @@ class PerIterationEvalCallback(TaskCallback, ContinuingCallback):
         return getattr(getattr(trainer, "datamodule", None), name, None)
 
 
-def _mean_over_processes(trainer: Trainer, losses: list[float]) -> float | None:
+def _mean_over_processes(trainer: Trainer, losses: list[LaterLoss]) -> LaterLoss | None:
+    def summed() -> float:
+        return sum(loss() * trainer.accumulate_grad_batches for loss in losses)  # Lightning has divided each
+
     if trainer.world_size == 1:
-        return sum(losses) / len(losses) if losses else None
-    local = torch.tensor([sum(losses), len(losses)], device=trainer.strategy.root_device, dtype=torch.float32)
+        return (lambda: summed() / len(losses)) if losses else None
+    local = torch.tensor([summed(), len(losses)], device=trainer.strategy.root_device, dtype=torch.float32)
     total, count = trainer.strategy.reduce(local, reduce_op="sum").tolist()
-    return total / count if count else None
+    return (lambda: total / count) if count else None

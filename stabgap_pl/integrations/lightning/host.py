@@ -9,6 +9,7 @@ import torch
 from lightning.pytorch import Trainer
 
 from stabgap_pl.core.host import Average, Host, ScalarLog, Value
+from stabgap_pl.core.sharing import Team
 from stabgap_pl.errors import InputError
 from stabgap_pl.integrations.lightning.internals import epoch_counter, is_a, overrides
 
@@ -23,6 +24,7 @@ class LightningHost(Host):
         self._datamodule: Any = getattr(trainer, "datamodule", None)
         self.is_writer = trainer.is_global_zero and not is_smoke_test(trainer)
         self.processes, self.precision = trainer.world_size, trainer.precision
+        self.team = Team.of_all(self.processes)
         self.changes_batches_in_transfer = self._is_overridden("on_before_batch_transfer")
         self.changes_batches_on_device = self._is_overridden("on_after_batch_transfer")
         self.device = trainer.strategy.root_device

@@ -5,13 +5,22 @@ import json
 import os
 import platform
 import sys
+from ast import literal_eval
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from statistics import median
+from statistics import fmean
 from tempfile import TemporaryDirectory
 
-from benchmarks.measuring import CONFIGS, call, show, stabgap
+from benchmarks.adaptive_error import KINDS
+from benchmarks.measuring import CONFIGS, ROOT, call, python, race, show, stabgap
 
 SMALL, LARGE = 60, 600
+_ADAPTIVE = "--eval.adaptive=true"
+_CNN_STEPS = {"PoolingCNN": (90, 600), "SmallCNN": (450, 1500), "SlimResNet18": (12, 210)}
+_THREE_WAYS = ["by hand, ms", "exact", "adaptive", "peak MB"]
+_ONLY_AVX2 = {"ATEN_CPU_CAPABILITY": "avx2"} | dict.fromkeys(
+    ("ONEDNN_MAX_CPU_ISA", "FBGEMM_ENABLE_INSTRUCTIONS", "MKL_ENABLE_INSTRUCTIONS"), "AVX2"
+)
 
 
 def milliseconds(measured):
@@ -20,38 +29,82 @@ def milliseconds(measured):
 
 def step():
     contenders = {
-        "stabgap fit": "subjects.fit",
-        "hand-written loop": "baselines.hand_written_loop",
-        "Lightning, val_check_interval=1": "baselines.stock_lightning",
+        "hand-written loop": ("baselines.hand_written_loop", {"steps": 900}),
+        "stabgap fit": ("subjects.fit", {"steps": 1500}),
+        "stabgap fit, adaptive": ("subjects.fit", {"steps": 1500, "args": [_ADAPTIVE]}),
+        "Lightning, val_check_interval=1": ("baselines.stock_lightning", {"steps": 300}),
     }
-    rounds = [{name: call(function, steps=300).value for name, function in contenders.items()} for _ in range(3)]
-    times = {name: [1000 * one[name] for one in rounds] for name in contenders}
-    ours = median(times["stabgap fit"])
+    for processor, environment in _processors().items():
+        found = race(contenders, environment)
+        loop = found["hand-written loop"]
+        rows = [[name, milliseconds(one), _ratio(loop, one), f"{one.peak_mb:.0f}"] for name, one in found.items()]
+        show(f"A step of the default run, {processor}", ["", "ms", "speed-up", "peak MB"], rows)
+
+
+def networks():
+    for processor, environment in _processors().items():
+        rows = [
+            [network, *_three_ways("plain", environment, network=network, steps=steps)]
+            for network, steps in _CNN_STEPS.items()
+        ]
+        show(f"A step of a plain loop with GapMonitor, {processor}", ["", *_THREE_WAYS], rows)
+
+
+def interfaces():
+    integrations = ROOT / ".venv/integrations/bin/python"
+    interpreters = dict.fromkeys(("plain", "lightning"), sys.executable)
+    interpreters |= dict.fromkeys(("huggingface", "avalanche") if integrations.exists() else (), integrations)
     rows = [
-        [name, f"{median(ms):.1f}", f"{min(ms):.1f} to {max(ms):.1f}", f"{median(ms) / ours:.2f}x"]
-        for name, ms in times.items()
+        [
+            loop,
+            str(samples),
+            *_three_ways(loop, {}, interpreter, network="PoolingCNN", steps=(30, 300), samples=samples),
+        ]
+        for loop, interpreter in interpreters.items()
+        for samples in (200, 2000)
     ]
-    show("A step: median of three alternating rounds of 300 steps", ["", "ms", "range", "speed-up of fit"], rows)
+    show("A step of PoolingCNN through each interface", ["", "samples", *_THREE_WAYS], rows)
+
+
+def adaptive():
+    jobs = [(kind, seed) for kind in KINDS for seed in (101, 102)]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        outputs = pool.map(lambda job: call("adaptive_error.compare", kind=job[0], seed=job[1]).output, jobs)
+        found = {job: literal_eval(output.splitlines()[-1]) for job, output in zip(jobs, outputs, strict=True)}
+
+    def row(name, runs):
+        heights, times = ([value for run in runs for value in run[key]] for key in ("heights", "times"))
+        share, mean, reported = (fmean(run[key] for run in runs) for key in ("share", "mean", "reported"))
+        errors = [f"{mean:.3f}", f"{reported:.3f}", f"{max(run['worst'] for run in runs):.2f}"]
+        exact = [f"{heights.count(0)}/{len(heights)}", f"{max(heights):.2f}", f"{sum(times)}/{len(times)}"]
+        return [name, f"{share:.0%}", *errors, *exact]
+
+    rows = [row(kind, [run for (own, _), run in found.items() if own == kind]) for kind in KINDS]
+    headers = ["forward share", "mean error", "as reported", "worst step", "exact heights", "worst", "exact recoveries"]
+    show("Adaptive runs against their exact twins", ["", *headers], [*rows, row("all", [*found.values()])])
+    print(f"\nThe highest mean error of a run is {max(run['mean'] for run in found.values()):.3f}.")
 
 
 def sweep():
     Path("four.yaml").write_text("seeds: 4\nset: {trainer.accelerator: cpu}")
+    Path("adaptive.yaml").write_text("seeds: 4\nset: {trainer.accelerator: cpu, eval.adaptive: true}")
     loop, alone = call("baselines.hand_written_loop", steps=1500), call("subjects.checkpoint_share")
     seconds = {"hand-written loop": loop.seconds, "stabgap fit": alone.seconds}
-    for engine in ("single", "stacked"):
-        seconds[f"sweep of 4, {engine} engine"] = (
-            stabgap("sweep", "-c", "four.yaml", "--out", engine, "--engine", engine).seconds / 4
-        )
+    seconds["stabgap fit, adaptive"] = stabgap("fit", _ADAPTIVE).seconds
+    for name, args in {
+        "sweep of 4": "-c four.yaml --out single --engine single",
+        "sweep of 4, adaptive": "-c adaptive.yaml --out adaptive",
+        "sweep of 4, stacked engine": "-c four.yaml --out stacked --engine stacked",
+    }.items():
+        seconds[name] = stabgap("sweep", *args.split()).seconds / 4
     rows = [[name, f"{value:.1f}", f"{loop.seconds / value:.2f}x"] for name, value in seconds.items()]
     show("A whole run of 1,500 steps, start-up included", ["", "seconds a run", "speed-up over the loop"], rows)
-    print(f"\nfit peaks at {alone.peak_mb:.0f} MB, and spends {alone.value:.1%} of its training on checkpoints.")
+    print(f"\nfit spends {alone.value:.1%} of its training on checkpoints.")
 
 
 def variants():
     cases = {  # our arguments, and the loop's
-        "default": ([], {}),
         "resampled": (["--eval.resample=true"], {"resample": True}),
-        "plateau schedule": ([f"--config={CONFIGS}/plateau.yaml"], {}),
         "10 tasks": ([], {"tasks": 10}),
         "200 samples": (["--eval.num_samples=200"], {"samples": 200}),
         "10,000 samples": (["--eval.num_samples=10000"], {"samples": 10_000}),
@@ -59,11 +112,14 @@ def variants():
     }
     rows = []
     for name, (args, options) in cases.items():
-        ours = [call("subjects.fit", steps=n, tasks=options.get("tasks", 3), args=args) for n in (SMALL, LARGE)]
-        rows.append(_beside(name, ours, call("baselines.hand_written_loop", steps=2 * SMALL, **options)))
-    ours = [call("subjects.foreign_cnn", steps=n) for n in (SMALL, LARGE)]
-    rows.append(_beside("callbacks on a foreign CNN", ours, call("subjects.foreign_cnn", steps=LARGE, by_hand=True)))
-    show("Other workloads", ["", *_SIZE_HEADERS, "by hand, ms", "speed-up"], rows)
+        length = {"steps": LARGE if name == "200 samples" else 2 * SMALL, "tasks": options.get("tasks", 3)}
+        calls = {
+            "loop": ("baselines.hand_written_loop", length | options),
+            "fit": ("subjects.fit", length | {"args": args}),
+        }
+        loop, ours = race(calls).values()
+        rows.append([name, milliseconds(loop), milliseconds(ours), _ratio(loop, ours), f"{ours.peak_mb:.0f}"])
+    show("Other workloads of fit", ["", "by hand, ms", "fit, ms", "speed-up", "peak MB"], rows)
 
 
 def methods():
@@ -81,10 +137,6 @@ def methods():
 
 
 def monitor():
-    rows = [
-        [f"3 x {n:,} samples", f"{call('subjects.monitor_against_hand', samples=n).value:.2f}x"] for n in (200, 2000)
-    ]
-    show("GapMonitor.step against a hand-written evaluation of a CNN", ["", "speed-up"], rows)
     rows = [[f"{tasks} tasks", f"{call('subjects.many_tasks', tasks=tasks).value:.2f}"] for tasks in (10, 100)]
     show("The metrics at all switches of a run", ["", "seconds"], rows)
 
@@ -154,11 +206,32 @@ def _sizes(ours):
     return [*map(milliseconds, ours), " / ".join(f"{one.peak_mb:.0f}" for one in ours)]
 
 
-def _beside(name, ours, by_hand):
-    return [name, *_sizes(ours), milliseconds(by_hand), f"{by_hand.value / ours[-1].value:.2f}x"]
+def _ratio(by_hand, ours):
+    return f"{by_hand.value / ours.value:.2f}x"
 
 
-SECTIONS = {section.__name__: section for section in (step, sweep, variants, methods, monitor, extensions, commands)}
+def _three_ways(loop, environment, interpreter=sys.executable, *, steps, **arguments):
+    """`steps` has few for the ways whose steps all take as long, and many for adaptive evaluation."""
+    lengths = {"by hand": steps[0], "exact": steps[0], "adaptive": steps[1]}
+    calls = {how: (f"loops.{loop}", arguments | {"how": how, "steps": length}) for how, length in lengths.items()}
+    by_hand, *ours = found = race(calls, environment, interpreter).values()
+    return [
+        milliseconds(by_hand),
+        *(_ratio(by_hand, one) for one in ours),
+        " / ".join(f"{one.peak_mb:.0f}" for one in found),
+    ]
+
+
+def _processors():
+    """With AVX-512, the libraries can be held to AVX2 as well."""
+    own = python("-c", "import torch; print(torch.backends.cpu.get_cpu_capability())").output.strip()
+    return {own: {}} | ({"held to AVX2": _ONLY_AVX2} if own == "AVX512" else {})
+
+
+SECTIONS = {
+    section.__name__: section
+    for section in (step, networks, interfaces, adaptive, sweep, variants, methods, monitor, extensions, commands)
+}
 
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - SECTIONS.keys():

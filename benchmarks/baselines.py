@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn import functional
 from torchvision.transforms.functional import rotate
 
+from benchmarks.measuring import per_step
 from stabgap_pl.data.mnist import load_mnist
 
 
@@ -47,7 +48,7 @@ def hand_written_loop(steps, tasks=3, samples=2000, width=400, resample=False):
                 curves.append(
                     [(network(x).argmax(1) == y).float().mean().item() for x, y in (draw() if resample else fixed)]
                 )
-    return (time.perf_counter() - start) / steps
+    return per_step(start, time.perf_counter(), steps)
 
 
 def stock_lightning(steps):
@@ -79,4 +80,4 @@ def stock_lightning(steps):
             accelerator="cpu", max_steps=steps // 3, val_check_interval=1, num_sanity_val_steps=0, **quiet
         )
         trainer.fit(model, loader, checks)
-    return (time.perf_counter() - start) / steps
+    return per_step(start, time.perf_counter(), steps)

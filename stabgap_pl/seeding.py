@@ -23,6 +23,7 @@ class Purpose(IntEnum):
     SEARCH = 11
     CLASS_ORDER = 12
     METHOD = 13
+    PROBE_ORDER = 14
 
 
 def given_seed() -> int | None:

@@ -11,6 +11,8 @@ from stabgap_pl.metrics.summary import summarize
 from stabgap_pl.storage.runs import CurvesWriter, describe_run, write_metrics
 from stabgap_pl.storage.sweeps import SweepFolder
 
+EXACT = {"forward_share": 1.0, "adaptive": None}
+
 
 def dipping(early, late=0, names=("task_1", "task_2"), **more):
     """Task 1 is at 90, but for a dip 1 step and another 120 steps after the switch at step 10."""
@@ -27,7 +29,7 @@ def write_run(folder, curves, status="finished", window=None, **stored):
     columns = [f"task_{task + 1}" for task in range(len(curves.task_names))]
     CurvesWriter(folder, ["step", "train_task", "lr", "loss", *columns], rows)
     results = summarize(curves, finished=status == "finished", window=window)
-    write_metrics(folder, describe_run(curves, str(folder), status) | results | stored)
+    write_metrics(folder, describe_run(curves, str(folder), status) | EXACT | results | stored)
 
 
 def write_seeds(folder, setting, heights, first_seed=0):

@@ -30,7 +30,7 @@ def test_any_rows_give_the_plain_logits(seed, rows, block, onednn):
     inputs[3] = 0
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sparse_mlp, "_COLUMNS_AT_ONCE", block)
-        patch.setattr(torch.backends.mkldnn, "is_available", lambda: onednn and torch._C._has_mkldnn)
+        patch.setattr(sparse_mlp, "_FEWEST_ROWS_FOR_ONEDNN", 0 if onednn else 99999)
         logits = SparseForward.of(network.relu_layers)(SparseRows.of(inputs).select(np.array(rows)))
     torch.testing.assert_close(logits, network(inputs[rows]))
 

@@ -59,7 +59,7 @@ def test_a_sweep_goes_on_without_training_its_runs_again(pictures):
     after, redefined = pd.read_csv("sweep/results.csv"), ["wf10", "wf100", "wp10", "wp100"]
     assert after[before.columns][:2].drop(columns=redefined).equals(before.drop(columns=redefined))
     assert after.learning_accuracy.notna().all()
-    assert sorted(metrics(run)["format_version"] for run in Path("sweep/runs").iterdir()) == [1, 1, 3]
+    assert sorted(metrics(run)["format_version"] for run in Path("sweep/runs").iterdir()) == [1, 1, 4]
     assert main(["report", "sweep", "--top=1"]) == 0
 
 

@@ -1,11 +1,13 @@
 """Dispatch. A command is imported only when it is called, because importing Lightning takes seconds."""
 
+import gc
 import os
 import sys
 import warnings
 from argparse import RawDescriptionHelpFormatter
 from importlib import import_module
 from importlib.metadata import version
+from types import ModuleType
 from typing import Any
 
 from stabgap_pl.cli.arguments import CommandParser
@@ -52,8 +54,20 @@ def _run(args: list[str]) -> int:
         parser.parse_known_args(args or ["--help"])
         raise InputError(f"{args[0]!r} is not a command; there are {', '.join(_COMMANDS)}.")
     module, function, _ = _COMMANDS[args[0]]
-    exit_code: int = getattr(import_module(f"stabgap_pl.{module}"), function)(args[1:])
+    exit_code: int = getattr(_imported(f"stabgap_pl.{module}"), function)(args[1:])
     return exit_code
+
+
+def _imported(name: str) -> ModuleType:
+    """Lightning's import makes a million objects that all stay, and collecting garbage among them takes a second."""
+    if name not in sys.modules and gc.isenabled():
+        gc.disable()
+        try:
+            import_module(name)
+            gc.freeze()
+        finally:
+            gc.enable()
+    return import_module(name)
 
 
 def _one_line(message: Warning | str, *_: Any, **__: Any) -> str:

@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from stabgap_pl.core import trials
 from stabgap_pl.core.engines import PlainEngine
-from stabgap_pl.core.eval_batches import EvalBatches, is_stacked, rows_of
+from stabgap_pl.core.eval_batches import EvalBatches, is_stacked, rows_of, split
 from stabgap_pl.core.eval_sets import Positions
 from stabgap_pl.core.host import Host
 from stabgap_pl.core.observers import Predicted, joined
@@ -56,9 +56,8 @@ class ConvEngine(PlainEngine):
 
     def _by_route(self, positions: Positions, batch: Any, task_index: int) -> Predicted:
         count, route = len(positions), self._route
-        passes = -(-count // (route.rows or count))
         parts = []
-        for rows in (slice(n * count // passes, (n + 1) * count // passes) for n in range(passes)):
+        for rows in split(count, route.rows or count):
             part = rows_of(batch, rows)
             part = apply_to_collection(part, Tensor, _with_channels_last) if route.channels_last else part
             with _CopyingViews() if route.copies_views else nullcontext():

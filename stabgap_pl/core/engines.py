@@ -3,10 +3,9 @@
 from collections.abc import Iterator
 from typing import Any, Protocol
 
-import numpy as np
 from torch import nn
 
-from stabgap_pl.core.eval_batches import EvalBatches
+from stabgap_pl.core.eval_batches import EvalBatches, split
 from stabgap_pl.core.eval_sets import Positions
 from stabgap_pl.core.host import Host
 from stabgap_pl.core.observers import Predicted
@@ -33,7 +32,7 @@ class PlainEngine:
             yield self._predicted(positions, batch, batches.task_index)
 
     def select(self, batches: EvalBatches, positions: Positions) -> Iterator[Predicted]:
-        for chunk in np.array_split(positions, -(-len(positions) // batches.largest_batch)):
+        for chunk in (positions[rows] for rows in split(len(positions), batches.largest_batch)):
             yield self._predicted(chunk, batches.select(self._host, chunk), batches.task_index)
 
     def _predicted(self, positions: Positions, batch: Any, task_index: int) -> Predicted:

@@ -19,6 +19,7 @@ from stabgap_pl.core.torch_internals import edit_count
 from stabgap_pl.seeding import Purpose, generator
 
 ALL = slice(None)
+ROUND_NUMBER = 16  # batches of our own making are multiples of this, so that few sizes occur
 
 
 @dataclass
@@ -189,6 +190,15 @@ def is_stacked(batch: Any, count: int) -> bool:
         type(leaf) is Tensor and leaf.layout == torch.strided and not leaf.is_nested and leaf.shape[:1] == (count,)
         for leaf in leaves_of(batch)
     )
+
+
+def split(count: int, most: int) -> list[slice]:
+    """
+    >>> split(100, most=50), split(50, most=50)
+    ([slice(0, 48, None), slice(48, 96, None), slice(96, 144, None)], [slice(0, 50, None)])
+    """
+    size = most if count <= most or most < ROUND_NUMBER else most - most % ROUND_NUMBER
+    return [slice(start, start + size) for start in range(0, count, size)]
 
 
 def rows_of(batch: Any, rows: slice) -> Any:

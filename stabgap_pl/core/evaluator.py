@@ -61,7 +61,7 @@ class Evaluator(ABC):
 class ModelEvaluator(Evaluator):
     def __init__(self, eval_sets: EvalSets | None, options: Options, sampling: Sampling, model: nn.Module, host: Host):
         self._given, self._options, self._sampling = eval_sets, options, sampling
-        self._observers = options.observers()
+        self.observers = options.observers()
         self._guard = Guard()
         self._sets: list[EvalSet] = []
         self._seeds: list[int] = []
@@ -104,11 +104,11 @@ class ModelEvaluator(Evaluator):
             self.sizes[key] = len(eval_set)
 
     def scores(self, tasks: Sequence[int], step: int, arrived: Collection[int], together: bool = False) -> Scores:
-        scores = self.channels(self._observers, tasks, step, arrived, together)
+        scores = self.channels(self.observers, tasks, step, arrived, together)
         return scores | self.raw_scores(tasks, step, arrived, together)
 
     def raw_scores(self, tasks: Sequence[int], step: int, arrived: Collection[int], together: bool = False) -> Scores:
-        observers = {RAW: self._observers[""]}
+        observers = {RAW: self.observers[""]}
         return self.channels(observers, tasks, step, arrived, together) if self._options.record_raw else {}
 
     def channels(

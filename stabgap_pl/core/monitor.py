@@ -11,7 +11,7 @@ from typing import Any, Self, SupportsFloat
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from stabgap_pl.core import checks
+from stabgap_pl.core import adaptive, checks
 from stabgap_pl.core.averaging import WeightAverage
 from stabgap_pl.core.eval_sets import EvalSets, Sampling
 from stabgap_pl.core.evaluator import Evaluator, ModelEvaluator
@@ -31,7 +31,7 @@ from stabgap_pl.metrics.summary import THESIS_SMOOTHING
 from stabgap_pl.seeding import given_seed
 from stabgap_pl.storage import formats
 from stabgap_pl.storage.files import RAW
-from stabgap_pl.storage.schemas import Averaging, Marker, MonitorState
+from stabgap_pl.storage.schemas import Averaging, Marker, MonitorState, StoredScores
 
 LaterLoss = Callable[[], float]
 
@@ -89,7 +89,7 @@ class GapMonitor:
         self._evaluator = evaluator or ModelEvaluator(eval_sets, self.options, sampling, self._model, self._host)
         measures = {channel: observer.measure for channel, observer in self.options.observers().items()}
         raw = {RAW: measures[""]} if self.options.record_raw else {}
-        self.record = Record({"": measures[""]} | raw | measures, self._set_names())
+        self.record = Record({"": measures[""]} | raw | measures, self._set_names(), self.options.adaptive)
         environment = checks.describe_environment(self._host.device or self._evaluator.device, self._host.processes)
         self.run = Run(self.record, self.options, sampling, self._averaging(), environment)
         self.run.measure_with(window, smoothing)
@@ -101,6 +101,8 @@ class GapMonitor:
         self._unread_loss: LaterLoss | None = None
         self._suspect_step: int | None = None  # the last whose loss was not finite
         self._left: Snapshot | Scores | None = None
+        self._kept: dict[int, adaptive.Kept] = {}
+        self._held_row: Scores | None = None  # an adaptive row that a checkpoint has made ahead of time
 
     def __enter__(self) -> Self:
         return self
@@ -180,8 +182,11 @@ class GapMonitor:
 
     def state_dict(self) -> dict[str, Any]:
         """Plain data, and an average's tensors. It loads with `weights_only=True`."""
-        is_needed = self._may_be_last or self._is_due() or not self._host.knows_task_ends
-        held = self._last_scores() if self._lacks_row() and is_needed else None
+        row = self._adaptive_row() if self.options.adaptive and self._lacks_row() and self._is_due() else None
+        is_needed = (
+            self._may_be_last or not self._host.knows_task_ends or (self._is_due() and not self.options.adaptive)
+        )
+        held = self._last_scores() if self._lacks_exact_row() and is_needed else None
         self._read_loss()
         state: MonitorState = {
             "run_id": self.run.run_id,
@@ -193,7 +198,9 @@ class GapMonitor:
             "record": self.record.state_dict(),
             "markers": list(self._markers.known),
             "marker": self._markers.current,
-            "held_scores": {channel: list(own.items()) for channel, own in held.items()} if held else None,
+            "held_scores": _stored(held),
+            "held_row": _stored(row.scores if row else None),
+            "kept": [(task, kept.state_dict()) for task, kept in (row.kept if row else self._kept).items()],
             "directory": str(self.directory) if self.directory else None,
             "loggers": self.output.known_loggers,
         }
@@ -219,7 +226,8 @@ class GapMonitor:
         if self.average is not None:
             self.average.load_state_dict(state["average"])
         self.output.restore(state["directory"], state["loggers"])
-        self._left = {channel: dict(own) for channel, own in (state["held_scores"] or {}).items()} or None
+        self._left, self._held_row = _loaded(state["held_scores"]), _loaded(state["held_row"])
+        self._kept = {task: adaptive.Kept.load(kept) for task, kept in state["kept"]}
         self._may_be_last, self._is_resumed = self._left is not None, True
 
     # The rest of the public methods are for adapters.
@@ -282,7 +290,7 @@ class GapMonitor:
         if self.average is not None:
             self.average.catch_up(self._model)
         try:
-            scores = self._last_scores(together=True) if self._is_due() else None
+            scores = self._scores_for_row() if self._is_due() else None
         except Exception:
             if not self._weights_have_failed():  # a model may refuse weights that are not finite
                 raise
@@ -291,12 +299,12 @@ class GapMonitor:
             self._diverge()
         elif scores is not None:
             self._add_row(scores)
-        elif self._may_be_last:
+        if self._may_be_last:
             self.keep_weights()
 
     def keep_weights(self) -> None:
         """The task may end on the last update after all."""
-        if self._left is None and self._lacks_row():
+        if self._left is None and self._lacks_exact_row():
             self._left, self._may_be_last = self._evaluator.keep_weights(), True
 
     def offer_scores_now(self, *, is_final: bool) -> None:
@@ -346,6 +354,10 @@ class GapMonitor:
     def _set_names(self) -> list[str]:
         return [str(key) for key in self._evaluator.sizes]
 
+    def _follow_sets(self) -> None:
+        self.record.follow(self._set_names())
+        self.run.set_sizes = list(self._evaluator.sizes.values())
+
     def _next_task(self, marker: Marker) -> int:
         trained = self.record.task_order or list(range(1, self.options.pretrained_tasks + 1))
         if len(trained) == self.options.num_tasks:
@@ -383,7 +395,7 @@ class GapMonitor:
         scores = self._host.agreed(self._evaluate(self._due_tasks([*pretrained, task]), [*pretrained, task]))
         if failed := [one for one in (*pretrained, task) if scores[""].get(one) == NOT_FINITE]:
             raise InputError(f"The predictions for {names[failed[0] - 1]!r} are not finite before any training.")
-        record.follow(names)
+        self._follow_sets()
         for one in pretrained:
             record.begin_stretch(one)
             record.task_ends.append(0)
@@ -405,7 +417,7 @@ class GapMonitor:
         started = record.seen
         scores = self._host.agreed(self._evaluate(sorted({*started, *skipped}), arrived))
         self._open_output()
-        record.follow(self._set_names())
+        self._follow_sets()
         record.begin_stretch(task)
         record.put_start_scores(_only(scores, started))
         record.put_scores(_only(scores, skipped))
@@ -421,6 +433,8 @@ class GapMonitor:
         self._open_output()
         if not record.has_row_for_step:
             self._add_row(self._last_scores())
+        elif record.estimated_tasks():
+            self._make_row_exact()
         elif record.step == record.task_start:
             self._score_task_without_updates()
         self.run.is_interrupted = False
@@ -452,6 +466,9 @@ class GapMonitor:
     def _lacks_row(self) -> bool:
         return len(self.record) > 0 and not (self.record.has_row_for_step or self.diverged)
 
+    def _lacks_exact_row(self) -> bool:
+        return self._lacks_row() or bool(len(self.record) and not self.diverged and self.record.estimated_tasks())
+
     def _is_due(self) -> bool:
         record, options = self.record, self.options
         is_dense = len(record.task_order) > 1 and record.step - record.task_start <= options.dense_steps
@@ -464,12 +481,39 @@ class GapMonitor:
     def _evaluate(self, tasks: list[int], arrived: list[int]) -> Scores:
         return self._evaluator.scores(tasks, self.record.step, arrived)
 
+    def _tasks_of_row(self) -> list[int]:
+        return [task for task in self._due_tasks(self.record.seen) if task <= len(self.record.task_names)]
+
+    def _scores_for_row(self) -> Scores:
+        if not self.options.adaptive:
+            return self._last_scores(together=True)
+        row = self._adaptive_row()
+        self._kept = row.kept
+        if row.dependent_tasks:
+            found = f"The answers for {row.dependent_tasks[0]!r} depend on the batch, on chance or on earlier passes"
+            self.warn_once(f"{found}, so adaptive evaluation has to score all its samples.", "dependent")
+        return row.scores
+
+    def _adaptive_row(self) -> adaptive.Row:
+        if self._held_row is not None:
+            return adaptive.Row(self._held_row, self._kept)
+        assert isinstance(self._evaluator, ModelEvaluator)
+        is_last = self._may_be_last and self._host.knows_task_ends
+        return adaptive.next_row(self._evaluator, self.record, self._kept, self._tasks_of_row(), in_full=is_last)
+
+    def _make_row_exact(self) -> None:
+        scores, self._left = self._host.agreed(self._last_scores()), None
+        self.record.replace_estimates(scores[""])
+        for sink in self.output.sinks:
+            sink.row_made_exact()
+        self._offer_last_row()
+        self._check_finite(scores)
+
     def _last_scores(self, together: bool = False) -> Scores:
         """The scores of the weights as the last update left them."""
         if isinstance(self._left, dict):
             return self._left
-        seen = self.record.seen
-        tasks = [task for task in self._due_tasks(seen) if task <= len(self.record.task_names)]
+        seen, tasks = self.record.seen, self._tasks_of_row()
         if self._left is None:
             return self._evaluator.scores(tasks, self.record.step, seen, together)
         self._evaluator.follow(self._left.model, self._host)
@@ -480,10 +524,11 @@ class GapMonitor:
 
     def _add_row(self, scores: Scores) -> None:
         # Processes may differ in BatchNorm statistics; the writer's model is the one that is saved.
-        scores, self._left = self._host.agreed(scores), None
+        scores, self._held_row = self._host.agreed(scores), None
         self._read_loss()
         self.record.add_row()
         self.record.put_scores(scores)
+        self._left = self._left if self.record.estimated_tasks() else None
         for sink in self.output.sinks:
             sink.row_added()
         self._offer_last_row()
@@ -505,8 +550,9 @@ class GapMonitor:
             return
         self.output.open(self.run, self._host, whole_curves=self._is_resumed)
         self._offer_last_row()
-        if isinstance(self._left, dict) and self._is_due():  # the checkpoint was saved between the halves of a step
-            self._add_row(self._left)
+        held = self._held_row or self._left
+        if isinstance(held, dict) and self._lacks_row() and self._is_due():  # saved between the halves of a step
+            self._add_row(held)
 
     def _offer_last_row(self) -> None:
         if self._host.offers_scores:
@@ -522,6 +568,14 @@ class GapMonitor:
 
 def _only(scores: Scores, tasks: list[int]) -> Scores:
     return {channel: {task: by_task[task] for task in tasks} for channel, by_task in scores.items()}
+
+
+def _stored(scores: Scores | None) -> StoredScores | None:
+    return {channel: list(own.items()) for channel, own in scores.items()} if scores else None
+
+
+def _loaded(stored: StoredScores | None) -> Scores | None:
+    return {channel: dict(own) for channel, own in stored.items()} if stored else None
 
 
 def _as_float(value: SupportsFloat) -> float:

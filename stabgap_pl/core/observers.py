@@ -106,6 +106,17 @@ class Accuracy(Observer):
         return self._mean(correct, counted)
 
 
+class AccuracyOfLogits(Accuracy):
+    """For adaptive evaluation, which has to know how close each sample is to another answer."""
+
+    def extract(self, batch: Predicted) -> tuple[Any, ...]:
+        predictions = batch.predictions
+        if not (are_logits(predictions, batch.targets) and len(predictions) == len(batch.positions)):
+            found = f"{len(batch.positions)} samples gave {_describe(predictions)} for {_describe(batch.targets)}"
+            raise InputError(f"adaptive needs one row of logits and one integer target for each sample, but {found}.")
+        return super().extract(batch)
+
+
 class Loss(Observer):
     """The mean cross-entropy. A model's own loss takes its place, each batch weighing as much as it has samples."""
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from stabgap_pl.core.assignment import assigned_options
-from stabgap_pl.core.observers import Observer, make_observer
+from stabgap_pl.core.observers import Accuracy, AccuracyOfLogits, Observer, make_observer
 from stabgap_pl.errors import InputError
 from stabgap_pl.limits import MAX_EVAL_SAMPLES, MAX_TASKS, check_count
 from stabgap_pl.storage.files import RAW
@@ -29,6 +29,7 @@ class Options:
         seen_only: Evaluate a task only from the step at which it arrives.
         seed: Decides which samples are drawn. Default: the global seed, else 0.
         batch_size: Samples in a forward pass. Default: a DataLoader's own, or 250 for a Dataset.
+        adaptive: Estimate accuracies from the samples whose answer is in doubt. Minima and ends are scored in full.
         record_raw: With weight averaging, also score the weights being trained, as raw_task_1, ...
         predict_fn: `predict_fn(model, batch, task_index)` returns `(predictions, targets)`.
         metric: "accuracy" (the default), "loss", or a torchmetrics metric that gives one number. Or a mapping of
@@ -86,7 +87,9 @@ class Options:
         ):
             if getattr(self, name) is not None:
                 self._take_count(name, least, most)
-        self.resample, self.record_raw = bool(self.resample), bool(self.record_raw)
+        self.resample, self.record_raw, self.adaptive = map(bool, (self.resample, self.record_raw, self.adaptive))
+        if self.adaptive and self.resample:
+            raise InputError("adaptive follows the same samples from step to step, so it cannot go with resample.")
         if not isinstance(self.task_incremental, bool):
             self.task_incremental = [[*map(int, classes)] for classes in self.task_incremental]
         self.setting = None if self.setting is None else _plain_setting(self.setting)
@@ -112,11 +115,19 @@ class Options:
                 )
             observer = make_observer(metric, name, higher_is_better.get(name), percent.get(name), self.ignore_index)
             observers["" if name == main else name] = observer
-        return observers
+        return {"": _for_adaptive(observers, self.ignore_index)} if self.adaptive else observers
 
     def _take_count(self, name: str, least: int = 1, most: int | None = None) -> None:
         check_count(name, getattr(self, name), least=least, most=most)
         setattr(self, name, int(getattr(self, name)))  # a NumPy integer would make a checkpoint unloadable
+
+
+def _for_adaptive(observers: dict[str, Observer], ignore_index: int) -> Observer:
+    for observer in observers.values():
+        if type(observer) is not Accuracy or len(observers) > 1 or not observer.measure.higher_is_better:
+            found = ", ".join(one.measure.name for one in observers.values())
+            raise InputError(f'adaptive can estimate only metric="accuracy", alone, but the metric is {found}.')
+    return AccuracyOfLogits(observers[""].measure, ignore_index)
 
 
 def _plain_setting(setting: Mapping[str, Any]) -> Setting:

@@ -54,8 +54,8 @@ class Output:
             loggers, whole_curves = [ScalarLog(str(self.directory), self._board.write, has_charts=True)], True
         if new := [logger for logger in loggers if logger.identity not in self.known_loggers]:
             sink, record = LoggerSink(run, new), run.record
-            for row in range(0 if whole_curves else len(record) - 1, len(record)):
-                sink.row_added(row)
+            for row in range(0 if whole_curves else len(record) - 1, len(record) - bool(record.estimated_tasks())):
+                sink.log_row(row)
             sink.stretches_ended(range(1, len(record.task_ends) + 1) if whole_curves else range(0))
         self.known_loggers = [logger.identity for logger in loggers]
         self.sinks = [self._folder, *([LoggerSink(run, loggers)] if loggers else [])]

@@ -1,12 +1,13 @@
 """What has been measured so far in one run, by channel, step and task."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
 from stabgap_pl.metrics.curves import Curves, Measure, Values
-from stabgap_pl.storage.files import LEADING_COLUMNS, RAW, column_name
+from stabgap_pl.storage.files import ESTIMATE, LEADING_COLUMNS, RAW, SHARE, column_name
 from stabgap_pl.storage.packing import pack, unpack
 from stabgap_pl.storage.schemas import RecordState
 
@@ -51,15 +52,16 @@ class Record:
         task_ends: The last step of each that has ended.
     """
 
-    def __init__(self, measures: dict[str, Measure], task_names: Sequence[str]) -> None:
-        self.measures = measures
+    def __init__(self, measures: dict[str, Measure], task_names: Sequence[str], is_adaptive: bool = False) -> None:
+        self.measures, self.is_adaptive = measures, is_adaptive
         self.task_names = tuple(task_names)
         self.step = 0
         self.lr = self.loss = math.nan
         self.task_order: list[int] = []
         self.task_ends: list[int] = []
         self._leading = {name: list[float]() for name in LEADING_COLUMNS}
-        self._scores = {channel: _Rows(np.empty((0, len(task_names)))) for channel in measures}
+        channels = (*measures, *((SHARE, ESTIMATE) if is_adaptive else ()))
+        self._scores = {channel: _Rows(np.empty((0, len(task_names)))) for channel in channels}
         self._start_scores = {channel: _Rows(np.empty((0, len(task_names)))) for channel in measures}
 
     def __len__(self) -> int:
@@ -90,7 +92,7 @@ class Record:
     @property
     def columns(self) -> list[str]:
         tasks = range(1, len(self.task_names) + 1)
-        return [*LEADING_COLUMNS, *(column_name(channel, task) for channel in self.measures for task in tasks)]
+        return [*LEADING_COLUMNS, *(column_name(channel, task) for channel in self._scores for task in tasks)]
 
     def leading(self, row: int = -1) -> dict[str, float]:
         """A row's step, task, LR and loss."""
@@ -100,9 +102,27 @@ class Record:
         scores: list[float] = self._scores[channel].values[row].tolist()
         return scores
 
+    def channel(self, name: str) -> Values:
+        return self._scores[name].values
+
+    def start_scores(self) -> list[float]:
+        """The main metric's, for the weights that the last stretch started from."""
+        scores: list[float] = self._start_scores[""].values[-1].tolist()
+        return scores
+
+    def scores_in_stretch(self, task: int) -> list[float]:
+        """From the row of the last switch on."""
+        first = bisect_left(self._leading["step"], self.task_start)
+        scores: list[float] = self._scores[""].values[first:, task - 1].tolist()
+        return scores
+
+    def estimated_tasks(self, row: int = -1) -> list[int]:
+        shares = self.scores(SHARE, row) if self.is_adaptive else []
+        return [task for task, share in enumerate(shares, 1) if share < 1]
+
     def row(self, row: int = -1) -> list[float]:
         """In the order of `columns`."""
-        return [*self.leading(row).values(), *(s for channel in self.measures for s in self.scores(channel, row))]
+        return [*self.leading(row).values(), *(s for channel in self._scores for s in self.scores(channel, row))]
 
     def rows(self) -> Iterator[list[float]]:
         return map(self.row, range(len(self)))
@@ -118,6 +138,7 @@ class Record:
             self._scores[RAW].values if RAW in self._scores and not channel else None,
             tuple(self.task_order),
             self._start_scores[channel].values,
+            self.is_adaptive and channel != RAW,
         )
 
     def follow(self, task_names: Sequence[str]) -> None:
@@ -145,8 +166,17 @@ class Record:
             rows.append()
 
     def put_scores(self, scores: ByTask) -> None:
-        for channel, by_task in scores.items():
+        """Scores that come without their share are exact."""
+        shares = {SHARE: dict.fromkeys(scores.get("", ()), 1.0)} if self.is_adaptive else {}
+        for channel, by_task in {**shares, **scores}.items():
             self._scores[channel].put_in_last(by_task)
+
+    def replace_estimates(self, exact: Mapping[int, float]) -> None:
+        """In the last row. They stay as what the estimates would have been."""
+        estimates, shares = self.scores(), self.scores(SHARE)
+        for task in self.estimated_tasks():
+            cell = {"": exact[task], SHARE: shares[task - 1] + 1, ESTIMATE: estimates[task - 1]}
+            self.put_scores({channel: {task: value} for channel, value in cell.items()})
 
     def put_start_scores(self, scores: ByTask) -> None:
         for channel, by_task in scores.items():
@@ -171,10 +201,11 @@ class Record:
         self.step, self.lr, self.loss = state["step"], state["lr"], state["loss"]
         self._leading = {name: unpack(state["columns"][name]).tolist() for name in LEADING_COLUMNS}
         shape = (len(self.task_order), len(self.task_names))
-        for channel in self.measures:
+        for channel in self._scores:
             columns = [unpack(state["columns"][column_name(channel, task + 1)]) for task in range(shape[1])]
-            starts = state["start_scores"].get(channel)
             self._scores[channel] = _Rows(np.column_stack(columns))
+        for channel in self._start_scores:
+            starts = state["start_scores"].get(channel)
             self._start_scores[channel] = _Rows(
                 np.full(shape, np.nan) if starts is None else unpack(starts).reshape(shape)
             )

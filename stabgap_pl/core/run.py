@@ -2,7 +2,10 @@
 
 import uuid
 from dataclasses import asdict, replace
+from statistics import fmean
 from typing import Any
+
+import numpy as np
 
 from stabgap_pl.core.eval_sets import Sampling
 from stabgap_pl.core.options import Options
@@ -10,9 +13,11 @@ from stabgap_pl.core.record import Record
 from stabgap_pl.metrics.curves import MissingRowError
 from stabgap_pl.metrics.summary import Summarizer
 from stabgap_pl.seeding import given_seed
-from stabgap_pl.storage.files import RAW
+from stabgap_pl.storage.files import ESTIMATE, RAW, SHARE
 from stabgap_pl.storage.runs import describe_measure, describe_run
 from stabgap_pl.storage.schemas import Averaging, Environment, MonitorState, Status
+
+_FIXED_OPTIONS = ("adaptive", "record_raw", "ignore_index", "pretrained_tasks")
 
 
 class Run:
@@ -32,6 +37,7 @@ class Run:
     ) -> None:
         self.record, self.sampling, self.averaging, self.environment = record, sampling, averaging, environment
         self._options = options
+        self.set_sizes: list[int] = []
         self.run_id = uuid.uuid4().hex
         self.setting, self.run_seed = options.setting, given_seed() if options.run_seed is None else options.run_seed
         self.has_diverged = self.is_closed = self.is_interrupted = False
@@ -51,7 +57,7 @@ class Run:
         return {
             **asdict(self.sampling),
             **asdict(main),
-            **{name: getattr(self._options, name) for name in ("record_raw", "ignore_index", "pretrained_tasks")},
+            **{name: getattr(self._options, name) for name in _FIXED_OPTIONS},
             "task_incremental": bool(self._options.task_incremental),
             "other_metrics": [asdict(measure) for measure in others],
             "averaging": self.averaging,
@@ -66,7 +72,7 @@ class Run:
         """Become a saved run. Its setting and seed stay, unless others were given."""
         saved, given = state["conditions"], self._options
         self.record.load_state_dict(state["record"])
-        self.run_id, self.environment = state["run_id"], state["environment"]
+        self.run_id, self.environment, self.set_sizes = state["run_id"], state["environment"], list(state["set_sizes"])
         self.has_diverged, self.is_closed = state["diverged"], state["closed"]
         self.setting = saved.get("setting") if given.setting is None else given.setting
         self.run_seed = saved.get("run_seed", self.run_seed) if given.run_seed is None else given.run_seed
@@ -86,6 +92,7 @@ class Run:
             "run_seed": self.run_seed,
             "sampling": asdict(self.sampling),
             "averaging": self.averaging,
+            **self._cost_and_error(),
             "environment": self.environment,
             **main,
             "other_metrics": {
@@ -103,6 +110,22 @@ class Run:
             except MissingRowError as error:
                 reason = {"unfinished_because": f"The {curves.measure.name} is undefined for its predictions: {error}"}
                 stretches -= 1
+
+    def _cost_and_error(self) -> dict[str, Any]:
+        record = self.record
+        if not record.is_adaptive:
+            return {"forward_share": 1.0, "adaptive": None}
+        shares = record.channel(SHARE)
+        samples = np.minimum(self.set_sizes[: shares.shape[1]], self.sampling.num_samples or np.inf)
+        made, of_exact = np.nansum(shares * samples), (~np.isnan(shares) * samples).sum()
+        errors = np.abs(record.channel(ESTIMATE) - record.channel(""))
+        known = errors[~np.isnan(errors)].tolist()
+        found = {
+            "checks": len(known),
+            "mean_error": fmean(known) if known else None,
+            "max_error": max(known, default=None),
+        }
+        return {"forward_share": float(made / of_exact) if of_exact else 1.0, "adaptive": found}
 
     def _what_is_missing(self) -> str | None:
         record, planned = self.record, self._options.num_tasks

@@ -13,7 +13,7 @@ from stabgap_pl.core.record import Record
 from stabgap_pl.core.run import Run
 from stabgap_pl.metrics.gaps import flat_measures
 from stabgap_pl.metrics.registry import RUN_METRICS
-from stabgap_pl.storage.files import DIVERGED_TAG, OWN_TAG_PREFIX, RAW
+from stabgap_pl.storage.files import DIVERGED_TAG, OWN_TAG_PREFIX, RAW, SHARE, SHARE_TAG
 from stabgap_pl.storage.runs import CurvesWriter, write_metrics
 
 
@@ -26,6 +26,9 @@ class Sink:
 
     def row_extended(self, tasks: Collection[int]) -> None:
         """The last row has gained these tasks' scores."""
+
+    def row_made_exact(self) -> None:
+        """The last row's estimates have been replaced, since a task ends on it."""
 
     def stretches_ended(self, stretches: range) -> None:
         pass
@@ -58,6 +61,9 @@ class FolderSink(Sink):
         else:
             self._write_curves()
 
+    def row_made_exact(self) -> None:
+        self._write_row(self._writer.replace_last)
+
     def status_changed(self) -> None:
         if self._writer.uses_stand_in:
             self._write_curves()
@@ -81,9 +87,21 @@ class LoggerSink(Sink):
         super().__init__(run)
         self._loggers = loggers
 
-    def row_added(self, row: int = -1) -> None:
+    def row_added(self) -> None:
+        """A logger cannot take a point back, so a row with estimates waits until the next shows that it stays."""
+        if len(self._record) > 1 and self._record.estimated_tasks(-2):
+            self.log_row(-2)
+        if not self._record.estimated_tasks():
+            self.log_row(-1)
+
+    def row_made_exact(self) -> None:
+        self.log_row(-1)
+
+    def log_row(self, row: int) -> None:
         leading = self._record.leading(row)
         training = {OWN_TAG_PREFIX + key: value for key, value in _finite(leading).items() if key != "step"}
+        shares = [*filter(math.isfinite, self._record.scores(SHARE, row))] if self._record.is_adaptive else []
+        training |= {SHARE_TAG: fmean(shares)} if shares else {}
         self._log_scores(row, range(1, len(self._record.task_names) + 1), training)
 
     def row_extended(self, tasks: Collection[int]) -> None:

@@ -6,6 +6,7 @@ It adds the same float32 products as the plain pass, less those with a zero, in 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -19,8 +20,11 @@ _MOST_NONZERO_SHARE = 0.35  # above this a dense product is as fast
 # Within these nothing overflows. The plain pass hands on an infinity or a NaN, which this one could drop.
 _LARGEST_INPUT, _LARGEST_GAIN = 1e4, 1e30
 _RUN = 8  # rows are padded to runs of this many values, so that choosing rows copies runs, not single values
+_HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 # Blocks of output columns keep the weights in a small L2 cache. Processors with AVX-512 have room for more.
-_COLUMNS_AT_ONCE = 400 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 80
+_COLUMNS_AT_ONCE = 400 if _HAS_AVX512 else 80
+# oneDNN uses AVX-512 on every make of processor, and the default BLAS only on Intel's. Otherwise the BLAS is faster.
+_FEWEST_ROWS_FOR_ONEDNN = 500 if _HAS_AVX512 else math.inf
 
 
 @dataclass(frozen=True)
@@ -73,9 +77,11 @@ class SparseForward:
         self.width = weight.shape[1]
         pairs = zip(weight.split(_COLUMNS_AT_ONCE), bias.split(_COLUMNS_AT_ONCE), strict=True)
         self._blocks = [torch.cat([weights.T, biases.unsqueeze(0)]) for weights, biases in pairs]
-        # oneDNN uses AVX-512 on every make of processor; the default BLAS does so only on Intel's.
-        self._uses_onednn = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
-        self._later = [(w.to_mkldnn(), b.to_mkldnn()) for w, b in later] if self._uses_onednn else later
+        self._later = later
+
+    @cached_property
+    def _later_for_onednn(self) -> list[tuple[Tensor, Tensor]]:
+        return [(weight.to_mkldnn(), bias.to_mkldnn()) for weight, bias in self._later]
 
     def __call__(self, rows: SparseRows) -> Tensor:
         columns, values = rows.columns.view(-1), rows.values.view(-1)
@@ -87,9 +93,10 @@ class SparseForward:
             for block in self._blocks
         ]
         activations = torch.cat(parts, 1) if len(parts) > 1 else parts[0]
-        if self._uses_onednn:
-            activations = activations.to_mkldnn()
-        for weight, bias in self._later:
+        later, onednn = self._later, torch.backends.mkldnn
+        if len(activations) >= _FEWEST_ROWS_FOR_ONEDNN and onednn.is_available() and onednn.enabled:
+            activations, later = activations.to_mkldnn(), self._later_for_onednn
+        for weight, bias in later:
             activations = functional.linear(activations.relu_(), weight, bias)
         return activations.to_dense()
 

@@ -46,6 +46,7 @@ class Curves:
         task_order: The task of each stretch that has begun; None for 1, 2, 3 and so on.
         start_scores: Shape (stretches, followed tasks): the scores of the weights that each stretch starts from,
             where known. For a stretch without updates, of the weights that it ends with.
+        is_estimate: Whether evaluation was adaptive.
     """
 
     steps: Steps
@@ -57,13 +58,14 @@ class Curves:
     raw_scores: Values | None = None
     task_order: tuple[int, ...] | None = None
     start_scores: Values | None = None
+    is_estimate: bool = False
 
     @property
     def raw(self) -> "Curves | None":
         """The curves of the weights being trained, where `scores` are those of their average."""
         if self.raw_scores is None:
             return None
-        return replace(self, scores=self.raw_scores, raw_scores=None, start_scores=None)
+        return replace(self, scores=self.raw_scores, raw_scores=None, start_scores=None, is_estimate=False)
 
     @property
     def order(self) -> tuple[int, ...]:

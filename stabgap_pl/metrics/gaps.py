@@ -131,10 +131,14 @@ def recovery_time(elapsed: Steps, values: Values, reference: float, percent: int
     >>> recovery_time(np.array([5, 10]), np.array([40.0, 49.0]), reference=50, percent=98)
     10
     """
-    recovered = values >= reference - abs(reference) * (1 - percent / 100 + EQUAL_WITHIN)
+    recovered = values >= recovery_level(reference, percent)
     if recovered[0]:
         return 0
     return int(elapsed[recovered.argmax()]) if recovered.any() else None
+
+
+def recovery_level(reference: float, percent: int) -> float:
+    return reference - abs(reference) * (1 - percent / 100 + EQUAL_WITHIN)
 
 
 def least_squares_slope(steps: Steps, values: Values) -> float:

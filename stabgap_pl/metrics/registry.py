@@ -14,12 +14,14 @@ class RunMetric:
         better: "score" for a metric that is better in the direction in which the curves' own score is.
         rests_on_heights: Whether skipping steps can only make it look better.
         needs_two_tasks: Whether a run of one task never has it.
+        needs_only_ends: Whether it follows from the scores at the ends of tasks, which are never estimates.
     """
 
     caption: str
     better: Literal["score", "higher", "lower"]
     rests_on_heights: bool = False
     needs_two_tasks: bool = True
+    needs_only_ends: bool = False
 
     def sign(self, measure: Measure) -> int:
         """The factor that makes higher better."""
@@ -30,7 +32,7 @@ class RunMetric:
 
 
 RUN_METRICS = {
-    "mean_final_accuracy": RunMetric("final {}", "score", needs_two_tasks=False),
+    "mean_final_accuracy": RunMetric("final {}", "score", needs_two_tasks=False, needs_only_ends=True),
     "mean_height": RunMetric("mean height", "lower", rests_on_heights=True),
     "objective": RunMetric("objective", "score", rests_on_heights=True),
     "smoothed_objective": RunMetric("smoothed objective", "score"),
@@ -45,8 +47,8 @@ RUN_METRICS = {
     "mean_lasting_drop": RunMetric("lasting drop", "lower"),
     "mean_transient_drop": RunMetric("transient drop", "lower", rests_on_heights=True),
     "mean_sustained_height": RunMetric("sustained height", "lower"),
-    "learning_accuracy": RunMetric("learning {}", "score", needs_two_tasks=False),
-    "forgetting": RunMetric("forgetting", "lower"),
-    "backward_transfer": RunMetric("backward transfer", "higher"),
+    "learning_accuracy": RunMetric("learning {}", "score", needs_two_tasks=False, needs_only_ends=True),
+    "forgetting": RunMetric("forgetting", "lower", needs_only_ends=True),
+    "backward_transfer": RunMetric("backward transfer", "higher", needs_only_ends=True),
 }
 DEFAULT_RANKING = "smoothed_objective"

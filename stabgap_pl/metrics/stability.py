@@ -14,6 +14,7 @@ from stabgap_pl.metrics.curves import Curves, Values, largest_fall, mean_over_st
 from stabgap_pl.metrics.gaps import EQUAL_WITHIN
 
 WINDOWS = (10, 100)
+LEARNED_LEVEL = 90
 
 
 @dataclass(frozen=True)

@@ -88,7 +88,8 @@ class Summarizer:
             earlier.gaps + gaps,
             sum((stability.summed_score(curves, stretch) for stretch in stretches), earlier.summed_score),
             {task: _extremes(curves, task, since, earlier.extremes.get(task)) for task in seen},
-            earlier.steps_to_90 | {task: stability.steps_to_reach(curves, task, 90) for task in arrived},
+            earlier.steps_to_90
+            | {task: stability.steps_to_reach(curves, task, stability.LEARNED_LEVEL) for task in arrived},
             earlier.smoothed_heights + heights,
             {task: smoothed.at(task, end) for task in seen},
             smoothed.final_scores(stretches[-1]),

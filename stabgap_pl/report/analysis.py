@@ -26,7 +26,7 @@ def measure(loaded: Loaded, window: Window, smoothing: float | None) -> tuple[Cu
     description = describe_run(curves, loaded.stored.get("run_id"), loaded.status)
     is_as_stored = description.items() <= loaded.stored.items() and window is None and smoothing is None
     kept = {key: value for key, value in loaded.stored.items() if is_as_stored or key != "other_metrics"}
-    return curves, description | {"environment": None} | kept | description | metrics
+    return curves, description | {"environment": None} | kept | description | _how_exact(loaded) | metrics
 
 
 def to_save(loaded: Loaded, window: Window, setting: Setting | None, seed: int | None) -> dict[str, Any]:
@@ -61,6 +61,14 @@ def account(loaded: Loaded, metrics: dict[str, Any]) -> list[str]:
             f"the first update of the new task. If so, pass --step-offset {offset + 1}."
         )
     return [printable(line) for line in lines]
+
+
+def _how_exact(loaded: Loaded) -> dict[str, Any]:
+    """A log does not have the errors that its run measured."""
+    if not loaded.curves.is_estimate:
+        return {"forward_share": 1.0, "adaptive": None}
+    unknown = {"checks": 0, "mean_error": None, "max_error": None}
+    return {"forward_share": loaded.forward_share, "adaptive": loaded.stored.get("adaptive") or unknown}
 
 
 def _description(loaded: Loaded) -> dict[str, Any]:

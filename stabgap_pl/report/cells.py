@@ -16,6 +16,7 @@ BOUND_NOTE = (
     "A figure after ≥ or ≤ is a bound, since some steps were not evaluated. Sustained heights, noise floors, times and "
     "means over steps then also depend on which were."
 )
+ESTIMATE_NOTE = "A figure after ≈ comes from adaptive evaluation, which estimates most points of a curve."
 _DIGITS_WITHOUT_A_SCALE = 4
 
 
@@ -25,7 +26,7 @@ class Cell:
 
     Attributes:
         is_time: Whether None means never, so that the mean of too few runs would flatter.
-        bound: "≥ " or "≤ " if the true figure may lie further on that side.
+        bound: "≥ " or "≤ " if the true figure may lie further on that side, and "≈ " for an estimate.
 
     >>> Cell([1, 2, 3]).text, Cell([1, None]).text, Cell([]).text
     ('2.00 ± 1.00', '1.00 (1/2)', '-')
@@ -70,12 +71,13 @@ def as_text(value: float, digits: int, sign: str = "") -> str:
 
 
 def metric_cell(group: Group, name: str, measure: Measure) -> Cell:
-    if name == "mean_steps_to_90":
-        return Cell(group.metric(name), digits=0, is_time=True)
     metric = RUN_METRICS[name]
-    bound = "≤ " if metric.sign(measure) > 0 else "≥ "
-    is_bound = metric.rests_on_heights and group.max_spacing > 1
-    return Cell(group.metric(name), digits_of(measure), bound=bound if is_bound else "")
+    mark = "≈ " if group.is_estimate and not metric.needs_only_ends else ""
+    if name == "mean_steps_to_90":
+        return Cell(group.metric(name), digits=0, is_time=True, bound=mark)
+    if metric.rests_on_heights and group.max_spacing > 1:
+        mark = "≤ " if metric.sign(measure) > 0 else "≥ "
+    return Cell(group.metric(name), digits_of(measure), bound=mark)
 
 
 def format_score(value: float | None, percent: bool) -> str:

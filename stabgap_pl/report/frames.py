@@ -38,14 +38,15 @@ class Results:
     @cached_property
     def runs(self) -> pd.DataFrame:
         """A row for each run: its metrics, and a column for each key of its setting."""
-        own = [*_KEYS, *RUN_METRICS, "max_spacing"]
+        own = [*_KEYS, *RUN_METRICS, "max_spacing", "forward_share"]
 
         def row(group: Group, run: Run) -> dict[str, Any]:
             swept = {key: value for key, value in group.values.items() if key != FOLDER_KEY}
             setting = (run.metrics.get("setting") or {}) | swept
             metrics = {name: np.nan if run.metrics[name] is None else run.metrics[name] for name in RUN_METRICS}
             keys = {f"setting.{key}" if key in own else key: value for key, value in setting.items()}
-            return self._keys(group, run) | metrics | {"max_spacing": run.max_spacing} | keys
+            how = {"max_spacing": run.max_spacing, "forward_share": run.metrics["forward_share"]}
+            return self._keys(group, run) | metrics | how | keys
 
         rows = [row(group, run) for group, run in self._members]
         return pd.DataFrame(rows) if rows else pd.DataFrame(columns=own)

@@ -31,12 +31,14 @@ _MEASURES: dict[str, tuple[str, int | None]] = {
 
 def gap_grids(study: Study) -> list[Table]:
     def gaps(run: Run) -> Iterator[tuple[Place, dict[str, Any]]]:
-        return (((gap["task"], gap["stretch"]), flat_measures(gap)) for gap in run.metrics["gaps"])
+        how = {"is_estimate": bool(run.metrics["adaptive"])}
+        return (((gap["task"], gap["stretch"]), flat_measures(gap) | how) for gap in run.metrics["gaps"])
 
     def cell(name: str, digits: int | None, found: list[dict[str, Any]]) -> Cell:
         is_bound = name in ("height", "transient_drop") and any(gap["max_spacing"] > 1 for gap in found)
         digits = digits_of(study.measure) if digits is None else digits
-        return Cell([gap[name] for gap in found], digits, name.startswith("recovery"), "≥ " if is_bound else "")
+        mark = "≥ " if is_bound else "≈ " if found[0]["is_estimate"] else ""
+        return Cell([gap[name] for gap in found], digits, name.startswith("recovery"), mark)
 
     by_place = _by_place(study, gaps)
     return [

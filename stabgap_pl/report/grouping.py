@@ -107,6 +107,7 @@ def _measured_alike(runs: list[Run]) -> Iterator[tuple[Values, list[Run]]]:
         sampling, averaging = run.metrics.get("sampling") or {}, run.metrics.get("averaging")
         own = {key: sampling.get(key) for key in ("num_samples", "resample")}
         own["averaging"] = averaging and (averaging["decay"] or averaging["by"])
+        own["adaptive"] = bool(run.metrics["adaptive"])
         measure = {"metric": run.measure.name, "percent": run.measure.percent, "sign": run.measure.sign}
         return measure | ({} if OWN_CODE in run.metrics["setting"] else own)
 

@@ -92,6 +92,14 @@ class Group:
         return max((run.max_spacing for run in self.finished), default=1)
 
     @property
+    def is_estimate(self) -> bool:
+        return any(run.metrics["adaptive"] for run in self.finished)
+
+    @property
+    def forward_share(self) -> float | None:
+        return fmean(run.metrics["forward_share"] for run in self.finished) if self.finished else None
+
+    @property
     def stage_suffix(self) -> str:
         return " (fresh seeds)" if self.stage == "rerun" else ""
 

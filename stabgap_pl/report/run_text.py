@@ -27,6 +27,8 @@ def summary_text(metrics: dict[str, Any], most_gaps: int | None = None) -> str:
         lines.append(f"These are the {len(shown)} highest of {len(gaps)} gaps; metrics.json has all.")
     if any(gap["max_spacing"] > 1 for gap in gaps):
         lines.append("A height after >= is a lower bound: some steps were not evaluated.")
+    if metrics["adaptive"]:
+        lines.append(_estimate_note(metrics))
     if changed := sorted({gap["switch_step"] for gap in gaps if gap["boundary_change"]}):
         steps = ", ".join(map(str, changed[:5])) + ", ..." * bool(changed[5:])
         lines.append(f"The model was changed between tasks (step {steps}); the heights include that boundary_change.")
@@ -36,6 +38,15 @@ def summary_text(metrics: dict[str, Any], most_gaps: int | None = None) -> str:
         lines.append(f"Means are over the {metrics['tasks_followed']} of {metrics['tasks_trained']} tasks followed.")
     tables = [_gap_table(shown, metrics), "", _parts_table(shown, metrics), ""] if gaps else []
     return "\n".join([*tables, *(textwrap.fill(line, TERMINAL_WIDTH) for line in (*lines, *_headlines(metrics)))])
+
+
+def _estimate_note(metrics: dict[str, Any]) -> str:
+    errors, percent = metrics["adaptive"], metrics["measure"]["percent"]
+    note = f"The curves are adaptive estimates, from {metrics['forward_share']:.0%} of the forward passes."
+    if not errors["checks"]:
+        return note
+    mean, largest = (format_score(errors[name], percent) for name in ("mean_error", "max_error"))
+    return f"{note} In {errors['checks']} checks, they were off by {mean} on average and {largest} at most."
 
 
 def _gap_table(gaps: list[dict[str, Any]], metrics: dict[str, Any]) -> str:

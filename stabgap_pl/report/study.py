@@ -153,7 +153,7 @@ def _has_word(name: str, word: str) -> bool:
 
 def _evaluation(group: Group, means: MeanCurves) -> tuple[str, str, str]:
     tasks, stride = group.finished[0].metrics["tasks_followed"], means.strides[1]
-    steps = "every step" if stride == 1 else f"steps up to {stride} apart"
+    steps = ("every step" if stride == 1 else f"steps up to {stride} apart") + ", adaptively" * group.is_estimate
     return f"{tasks} task{'s' * (tasks > 1)}", _samples(group), steps if tasks > 1 else ""
 
 

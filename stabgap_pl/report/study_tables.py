@@ -33,7 +33,8 @@ def heights(study: Study) -> Table:
     def height(index: int, group: Group) -> Cell:
         if (means := study.means.get(group)) is None:
             return Cell([])
-        return Cell(means.heights[index], digits_of(study.measure), bound="≥ " if means.strides[index] > 1 else "")
+        mark = "≥ " if means.strides[index] > 1 else "≈ " if group.is_estimate else ""
+        return Cell(means.heights[index], digits_of(study.measure), bound=mark)
 
     def mean_of_gaps(name: str, factor: int, digits: int, group: Group) -> Cell:
         per_run = ([gap[name] for gap in run.metrics["gaps"]] for run in group.finished)
@@ -110,6 +111,7 @@ def _table(study: Study, name: str, title: str, note: str, columns: Columns, gro
         counts |= {"evaluated on": study.evaluations[group]} if shows_evaluation else {}
         rows.append([study.names[group], *(cell.text for cell in cells.values()), *map(str, counts.values())])
         numbers = {column: number for key, cell in cells.items() for column, number in cell.numbers(key).items()}
-        records.append({"setting": study.names[group], **numbers, "max_spacing": group.max_spacing, **counts})
+        how = {"max_spacing": group.max_spacing, "forward_share": group.forward_share}
+        records.append({"setting": study.names[group], **numbers, **how, **counts})
     headers = ["setting", *(caption for caption, _ in columns.values()), "runs", "left out"]
     return Table(headers + ["evaluated on"] * shows_evaluation, rows, name, title, note, records=records)

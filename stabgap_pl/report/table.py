@@ -18,6 +18,7 @@ _LATEX = str.maketrans(
     | {c: f"{{{c}}}" for c in "[*"}  # after \\ these would be read as its options
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
     | {"<": r"\textless{}", ">": r"\textgreater{}", "±": r"$\pm$", "≥": r"$\geq$", "≤": r"$\leq$"}
+    | {"≈": r"$\approx$"}
 )
 
 

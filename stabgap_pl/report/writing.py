@@ -14,7 +14,7 @@ from jinja2 import Template
 
 from stabgap_pl.errors import InputError
 from stabgap_pl.report import study_tables
-from stabgap_pl.report.cells import BOUND_NOTE
+from stabgap_pl.report.cells import BOUND_NOTE, ESTIMATE_NOTE
 from stabgap_pl.report.differences import Findings, compare, differences_table, verdicts
 from stabgap_pl.report.figures import Picture, overview_pictures, setting_pictures
 from stabgap_pl.report.grids import final_score_grid, gap_grids
@@ -95,6 +95,8 @@ def _notes(study: Study) -> list[str]:
     ]
     if any(means.strides[1] > 1 for means in study.means.values()):
         lines.append(BOUND_NOTE)
+    if any(group.is_estimate for group in study.groups):
+        lines.append(ESTIMATE_NOTE)
     if any(run.status != "finished" for run in study.runs):
         lines.append("tables/left_out.csv says why each run is left out.")
     if others := sorted({run.measure.name for run in study.runs if run.status == "of another metric"}):

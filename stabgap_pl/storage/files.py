@@ -15,8 +15,11 @@ CONFIG_FILE = "config.yaml"
 LOGS_FOLDER = "lightning_logs"
 LEADING_COLUMNS = ("step", "train_task", "lr", "loss")
 RAW = "raw"  # the channel of the weights being trained, where their average is scored
+# Adaptive evaluation's channels: the forward passes made for a cell, and the estimate of one that was scored in full.
+SHARE, ESTIMATE = "share", "estimate"
 OWN_TAG_PREFIX = "stabgap/"  # of the LR, loss and task in a logger
 DIVERGED_TAG = f"{OWN_TAG_PREFIX}diverged"
+SHARE_TAG = f"{OWN_TAG_PREFIX}forward_share"
 
 
 def column_name(channel: str, task: int) -> str:

@@ -24,6 +24,11 @@ def run_2_to_3(run: dict[str, Any]) -> dict[str, Any]:
     return without_gaps(run) | ({"other_metrics": others} if others else {})
 
 
+def run_3_to_4(run: dict[str, Any]) -> dict[str, Any]:
+    """Up to version 3, every score was exact."""
+    return run | {"forward_share": 1.0, "adaptive": None}
+
+
 def sweep_1_to_2(manifest: dict[str, Any]) -> dict[str, Any]:
     """Version 1's checks said too little, and it had one environment for all runs."""
     return {key: value for key, value in manifest.items() if key not in ("checked", "environment")}
@@ -69,3 +74,8 @@ def monitor_1_to_2(state: dict[str, Any]) -> dict[str, Any]:
         "boundaries": boundaries,
         **state["output"],
     }
+
+
+def monitor_2_to_3(state: dict[str, Any]) -> dict[str, Any]:
+    """Up to version 2, every score was exact."""
+    return state | {"conditions": state["conditions"] | {"adaptive": False}, "held_row": None, "kept": []}

@@ -8,13 +8,13 @@ from numpy.typing import ArrayLike
 from stabgap_pl.metrics.curves import Values
 
 
-def pack(values: ArrayLike) -> str:
+def pack(values: ArrayLike, kind: str = "<f8") -> str:
     """
     >>> unpack(pack([0.1, 2])).tolist()
     [0.1, 2.0]
     """
-    return b64encode(np.asarray(values, "<f8").tobytes()).decode()
+    return b64encode(np.asarray(values, kind).tobytes()).decode()
 
 
-def unpack(text: str) -> Values:
-    return np.frombuffer(b64decode(text), "<f8").astype(np.float64)
+def unpack(text: str, kind: str = "<f8") -> Values:
+    return np.frombuffer(b64decode(text), kind).astype(np.float64)

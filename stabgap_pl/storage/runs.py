@@ -115,6 +115,7 @@ def read_curves(directory: Path, metrics: Mapping[str, Any], channel: str = "") 
         None if channel or np.isnan(raw).all() else raw,
         tuple(metrics["task_order"]),
         np.array(own["start_scores"], float) if own["start_scores"] and channel != RAW else None,
+        bool(metrics["adaptive"]) and channel != RAW,
     )
 
 

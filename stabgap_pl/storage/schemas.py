@@ -31,6 +31,14 @@ class Averaging(TypedDict):
     decay: float | None
 
 
+class EstimateErrors(TypedDict):
+    """How far adaptive evaluation's estimates were off, in the `checks` cells that were also scored in full."""
+
+    checks: int
+    mean_error: float | None
+    max_error: float | None
+
+
 class MeasureResults(TypedDict):
     """One metric's part of `metrics.json`. The run's metrics of `metrics.registry` stand beside these keys."""
 
@@ -55,6 +63,8 @@ class RunFile(MeasureResults):
     run_seed: NotRequired[int | None]
     sampling: NotRequired[StoredSampling]
     averaging: NotRequired[Averaging | None]
+    forward_share: float
+    adaptive: EstimateErrors | None
     environment: NotRequired[Environment | None]
     other_metrics: NotRequired[dict[str, MeasureResults]]
 
@@ -118,6 +128,23 @@ class RecordState(TypedDict):
     start_scores: dict[str, str]
 
 
+class KeptState(TypedDict):
+    """What adaptive evaluation keeps of a task, packed as the record is. The logits are float32.
+
+    `levels` has the reference, the lowest score, and the levels not yet reached.
+    """
+
+    positions: str
+    targets: str
+    logits: str
+    are_probabilities: bool
+    stretch: int
+    levels: str
+
+
+StoredScores = dict[str, list[tuple[int, float]]]
+
+
 class MonitorState(TypedDict):
     """A `GapMonitor` in a checkpoint.
 
@@ -126,6 +153,7 @@ class MonitorState(TypedDict):
         markers: Each marker seen, with its task.
         marker: That of the latest task.
         held_scores: The last update's scores by channel and task, if they are not in the record yet.
+        held_row: Likewise an adaptive row. `kept` is then as that row leaves it.
         loggers: Those that have the curves so far.
     """
 
@@ -138,7 +166,9 @@ class MonitorState(TypedDict):
     record: RecordState
     markers: list[tuple[Marker, int]]
     marker: Marker
-    held_scores: dict[str, list[tuple[int, float]]] | None
+    held_scores: StoredScores | None
+    held_row: StoredScores | None
+    kept: list[tuple[int, KeptState]]
     directory: str | None
     loggers: list[str]
     average: NotRequired["AverageState"]

@@ -19,7 +19,7 @@ from stabgap_pl.storage.schemas import Manifest
 MANIFEST_FILE = "sweep.json"
 RESULTS_FILE = "results.csv"
 LOCK_FILE = ".lock"
-_OWN_COLUMNS = ("seed", "stage", *RUN_METRICS, "max_spacing", "engine", "run")
+_OWN_COLUMNS = ("seed", "stage", *RUN_METRICS, "max_spacing", "forward_share", "engine", "run")
 
 
 def column_of_key(key: str) -> str:

@@ -5,7 +5,7 @@ from itertools import product
 
 from stabgap_pl.metrics.curves import Measure
 from stabgap_pl.metrics.registry import RUN_METRICS
-from stabgap_pl.report.cells import BOUND_NOTE, metric_cell
+from stabgap_pl.report.cells import BOUND_NOTE, ESTIMATE_NOTE, metric_cell
 from stabgap_pl.report.groups import Group, by_metric, left_out, ranked
 from stabgap_pl.report.labels import label_apart
 from stabgap_pl.report.table import TERMINAL_WIDTH, Table
@@ -26,6 +26,7 @@ def print_outcome(groups: list[Group], rank_by: str, folder: SweepFolder) -> Non
             print(f"\n{title}, best first ({len(shown)} of {len(best)}):\n\n{_table(shown, rank_by).as_text()}")
     runs = [run for group in groups for run in group.runs]
     notes = [BOUND_NOTE] if any(group.max_spacing > 1 for group in groups) else []
+    notes += [ESTIMATE_NOTE] if any(group.is_estimate for group in groups) else []
     for key in keys_that_changed_nothing([group for group in groups if group.stage == "grid"]):
         notes.append(f"Every value of {key} gave the very same results, so it may have no effect.")
     print("", *(textwrap.fill(note, TERMINAL_WIDTH) for note in notes), sep="\n")

@@ -70,7 +70,7 @@ def draw_curves(ax: Axes, curves: Curves, gaps: list[Gap]) -> None:
         zorder=3,
     )
     mark_switches(ax, curves.switches)
-    ax.set(ylabel=score_label(curves.measure), xlim=(0, max(last_step, 1)))
+    ax.set(ylabel=score_label(curves.measure) + ", estimated" * curves.is_estimate, xlim=(0, max(last_step, 1)))
     if curves.measure.percent:
         ax.set_ylim(0, 100)
 

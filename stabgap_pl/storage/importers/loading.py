@@ -10,7 +10,7 @@ import numpy as np
 from stabgap_pl.errors import InputError
 from stabgap_pl.limits import MAX_CURVE_CELLS, MAX_TASKS, check_count
 from stabgap_pl.metrics.curves import Curves, Steps, Values
-from stabgap_pl.storage.files import CURVES_FILE, OWN_TAG_PREFIX, RAW, column_name
+from stabgap_pl.storage.files import CURVES_FILE, ESTIMATE, OWN_TAG_PREFIX, RAW, SHARE, SHARE_TAG, column_name
 from stabgap_pl.storage.identity import with_setting
 from stabgap_pl.storage.importers.columns import check_task_order
 from stabgap_pl.storage.importers.measures import check_is_accuracy, find_measure, restated
@@ -41,6 +41,7 @@ class Loaded:
     stored: dict[str, Any]
     notes: list[str] = field(default_factory=list)
     logged_steps: dict[int, int] = field(default_factory=dict)
+    forward_share: float = 1.0
 
 
 def load(paths: list[Path], options: Options) -> Loaded:
@@ -72,10 +73,11 @@ def load(paths: list[Path], options: Options) -> Loaded:
     names = {column_name("", task): name for task, name in enumerate(stored.get("task_names", ()), 1)}
     lr = _learning_rate(first, steps, timeline.offset) if origin is Origin.STABGAP else None
     curves = Curves(steps, scores, task_ends, tuple(names.get(one, one) for one in labels), measure, lr, None, order)
-    curves = replace(curves, start_scores=_start_scores(curves, columns, timeline, factor))
+    share = stored["forward_share"] if stored.get("adaptive") else _forward_share(columns)
+    curves = replace(curves, start_scores=_start_scores(curves, columns, timeline, factor), is_estimate=bool(share))
     if not stored:
         check_is_accuracy(curves, columns, options)
-    return Loaded(curves, status, labels, timeline.offset, stored, notes, timeline.logged_steps)
+    return Loaded(curves, status, labels, timeline.offset, stored, notes, timeline.logged_steps, share or 1.0)
 
 
 def _check_switches(switches: list[int]) -> None:
@@ -112,7 +114,7 @@ def _load_run(folder: Path, stored: dict[str, Any], options: Options) -> Loaded:
     assert scores is not None
     names = curves.task_names[kept]
     curves = replace(curves, scores=scores, start_scores=starts, raw_scores=None, task_names=names, measure=measure)
-    return Loaded(curves, stored["status"], channels[channel][kept], 0, stored)
+    return Loaded(curves, stored["status"], channels[channel][kept], 0, stored, forward_share=stored["forward_share"])
 
 
 def _begins_with(names: list[str], wanted: list[str]) -> bool:
@@ -146,6 +148,15 @@ def _start_scores(curves: Curves, columns: list[Column], timeline: Timeline, fac
                     _, at_switch = curves.between(index + 1, switches[row], switches[row])
                     starts[row, index] = at_switch[0] + factor * change if len(at_switch) else np.nan
     return None if np.isnan(starts).all() else starts
+
+
+def _forward_share(columns: list[Column]) -> float | None:
+    """None unless the log is that of an adaptive run."""
+    source = columns[0].source
+    tasks = range(1, len(columns) + 1) if source.find(column_name(ESTIMATE, 1)) else ()
+    names = [source.find(SHARE_TAG, beside=columns[0].name), *(source.find(column_name(SHARE, task)) for task in tasks)]
+    shares = [source.read(name).values for name in names if name]
+    return float(np.nanmean(np.concatenate(shares))) if shares else None
 
 
 def _learning_rate(column: Column, steps: Steps, offset: int) -> Values | None:

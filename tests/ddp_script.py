@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
 
 from stabgap_pl import GapMetricsCallback, GapMonitor, PerIterationEvalCallback
+from stabgap_pl.core import sharing
 from tests.models import Net, eval_sets, learn, loader, network, task, trainer
 
 
@@ -57,7 +58,9 @@ def plain_loops():
     assert plain_loop() == 0.52
     assert plain_loop(lambda logits: logits + torch.randn_like(logits)) == 1
     assert plain_loop(lambda logits: logits * (1 + distributed.get_rank())) == 1
+    assert plain_loop(lambda logits: (logits + distributed.get_rank() * torch.eye(3)[0] / 9).round()) == 1
     assert plain_loop(adaptive=True) > 0
+    sharing._PATIENCE_SECONDS = 0.2
     assert plain_loop(ranks=[0]) == (distributed.get_rank() == 0)
 
 

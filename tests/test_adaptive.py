@@ -1,6 +1,7 @@
 import io
 import shutil
-from functools import cache
+from contextlib import suppress
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -60,8 +61,12 @@ def with_ignored():
     ]
 
 
-def with_a_masked_class(model, batch, _):
-    return nn.functional.pad(model(batch[0]), (0, 1), value=-torch.inf), batch[1]
+def with_a_masked_class(model, batch, _, mask=-torch.inf):
+    return nn.functional.pad(model(batch[0]), (0, 1), value=mask), batch[1]
+
+
+def with_a_likely_stranger(model, batch, _):
+    return nn.functional.pad(model(batch[0]), (0, 1), value=25).softmax(1), batch[1]
 
 
 @pytest.mark.parametrize(
@@ -71,6 +76,9 @@ def with_a_masked_class(model, batch, _):
         {"between": shrink, "order": (0, 1, 0, 2)},
         {"sets": with_ignored(), "seen_only": True, "percent": False},
         {"predict_fn": lambda model, batch, _: (model(batch[0]).softmax(1), batch[1]), "every_n_steps": 3},
+        {"predict_fn": partial(with_a_masked_class, mask=-1e7)},
+        {"predict_fn": with_a_likely_stranger, "task_incremental": [[0, 1, 2]] * 3},
+        {"predict_fn": lambda model, batch, _: (model(batch[0]).squeeze(), batch[1]), "batch_size": 24},
         {"predict_fn": with_a_masked_class, "ema_decay": 0.5, "record_raw": True},
         {"sets": [DataLoader(one, 64, shuffle=True) for one in large_sets()], "pretrained_tasks": 1, "order": (1, 2)},
     ],
@@ -189,7 +197,8 @@ def test_fit_resumes_exactly_and_is_never_taken_for_exact(capsys, pictures):
     assert metrics(alone)["mean_height"] == metrics(exact)["mean_height"]
 
     Path("log").mkdir()
-    shutil.copy(next(alone.glob("events.*")), "log")
+    for events in alone.glob("events.*"):
+        shutil.copy(events, "log")
     for source in (alone, "log", shutil.copy(alone / "curves.csv", "table.csv")):
         found = analyze(capsys, source)
         assert found["adaptive"] is not None
@@ -247,3 +256,38 @@ def test_a_head_that_grows_or_fails_within_a_task():
         model[-1].weight.data[0, 0] = torch.nan
         with pytest.warns(UserWarning, match="diverged at step 6"):
             monitor.step()
+
+
+class Calibration:
+    def __init__(self):
+        self.values = {"bias": torch.zeros(3)}
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_correction_after_a_task_is_never_taken_for_its_last_update():
+    def corrected(holder, **options):
+        model = network()
+        model.held = holder
+
+        def bias():
+            return (holder if isinstance(holder, dict) else holder.values)["bias"]
+
+        model.register_forward_hook(lambda module, inputs, logits: logits + module.bias())
+        model.bias = bias
+        return run(model, between=lambda _: bias()[0].sub_(2), **options)
+
+    exact = corrected(Calibration())
+    assert decisive(corrected(Calibration().values, adaptive=True)) == decisive(exact)
+    with pytest.warns(UserWarning, match="stay estimates"):
+        adaptive = corrected(Calibration(), adaptive=True)
+    np.testing.assert_allclose(adaptive.curves.scores, exact.curves.scores, atol=1)
+    assert [step for step, _ in scalars(adaptive.directory)["accuracy/task_1"]] == [*range(49)]
+
+
+def test_the_logs_of_a_run_that_crashed_have_its_last_row():
+    model = network()
+    with suppress(KeyboardInterrupt), GapMonitor(model, large_sets(), adaptive=True, dirpath="run") as monitor:
+        monitor.begin_task()
+        learn(model, batches(0)[:5], monitor)
+        raise KeyboardInterrupt
+    assert [step for step, _ in scalars("run")["accuracy/task_1"]] == [*range(6)]

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader, TensorDataset
-from torchmetrics import F1Score
+from torchmetrics import F1Score, MeanSquaredError
 
 from stabgap_pl import GapMonitor
 from stabgap_pl.core import conv_engine
@@ -150,3 +150,19 @@ def test_one_transfer_keeps_every_value():
     ]
     for copy, tensor in zip(in_one_transfer(tensors), tensors, strict=True):
         torch.testing.assert_close(copy, tensor, rtol=0, atol=0)
+
+
+def test_labels_cannot_show_that_a_model_ignores_its_batch():
+    model = CNN()
+    with GapMonitor(
+        model, [images(0)], predict_fn=lambda model, batch, _: (model(batch[0]).argmax(1), batch[1])
+    ) as one:
+        one.begin_task()
+    assert model.seen[-1] == (60, False)
+
+
+def test_a_metric_of_images_gets_them_in_the_usual_layout():
+    model, (inputs, *_) = nn.Sequential(nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3)).eval(), images(0).tensors
+    with GapMonitor(model, [TensorDataset(inputs, inputs)], metric=MeanSquaredError()) as monitor:
+        monitor.begin_task()
+    assert monitor.curves.at(1, 0) == pytest.approx((model(inputs) - inputs).square().mean().item())

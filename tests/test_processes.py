@@ -48,7 +48,7 @@ def test_two_processes_give_the_curves_of_one(tmp_path):
     run_python(ddp_script.__file__, "2")
     for name in ("share", "f1"):
         np.testing.assert_allclose(curves(f"{name}_2"), curves(f"{name}_1"), rtol=1e-5)
-    assert len(list(tmp_path.rglob("curves.csv"))) == 4 + 10  # the second process writes none
+    assert len(list(tmp_path.rglob("curves.csv"))) == 4 + 12  # the second process writes none
 
 
 def test_fit_on_two_processes_splits_each_batch(tmp_path):

@@ -13,7 +13,7 @@ from stabgap_pl.core.eval_sets import Positions
 from stabgap_pl.core.evaluator import ModelEvaluator
 from stabgap_pl.core.forecast import Floats, Integers
 from stabgap_pl.core.observers import Predicted, joined
-from stabgap_pl.core.predictor import FollowedTask
+from stabgap_pl.core.predictor import ANY_ROUNDING, FollowedTask
 from stabgap_pl.core.record import Record
 from stabgap_pl.core.scoring import NOT_FINITE, Scores, Scoring
 from stabgap_pl.metrics.gaps import EQUAL_WITHIN, RECOVERY_PERCENTS, recovery_level
@@ -73,6 +73,12 @@ class Kept:
     are_probabilities: bool
     levels: Levels
 
+    def probes(self, row: int) -> Integers:
+        """Other ones for each row of the record."""
+        count = len(self.targets)
+        size = min(count, max(_FEWEST_PROBES, min(count // _SAMPLES_PER_PROBE, _MOST_PROBES)))
+        return (row * size + np.arange(size)) % count
+
     def state_dict(self) -> KeptState:
         return {
             "positions": pack(self.positions),
@@ -122,6 +128,20 @@ def next_row(
     )
 
 
+def changed_tasks(evaluator: ModelEvaluator, record: Record, kept: dict[int, Kept]) -> list[int]:
+    """Those estimated in the last row whose probes get other logits by now: the model is no longer that row's."""
+    changed = []
+    with evaluator.scoring(evaluator.observers, record.step, record.seen) as scoring:
+        for number, task in evaluator.followed([one for one in record.estimated_tasks() if one in kept]).items():
+            own, probes = kept[number], kept[number].probes(len(record) - 1)
+            with scoring.explaining(number, task):
+                batch = scoring.readout.later(joined(list(scoring.predictor.select(task, own.positions[probes]))))()
+            now, then = forecast.comparable(_as_floats(batch), own.are_probabilities), own.logits[:, probes]
+            if now.shape != then.shape or not np.allclose(now, then, 0, ANY_ROUNDING * np.abs(then).max()):
+                changed.append(number)
+    return changed
+
+
 class _Cell:
     """One task in one row. Its generators pause wherever they have to wait for the device."""
 
@@ -163,12 +183,10 @@ class _Cell:
     ) -> Generator[None, None, forecast.Estimate | None]:
         """None if the model's output has changed its shape or is not finite."""
         count = len(kept.targets)
-        size = min(count, max(_FEWEST_PROBES, min(count // _SAMPLES_PER_PROBE, _MOST_PROBES)))
-        probes = (len(self._record) * size + np.arange(size)) % count
         rule = forecast.estimate(
             kept.logits,
             kept.targets,
-            probes,
+            kept.probes(len(self._record)),
             lambda correct: self._levels.are_met_by(self._scale * correct / count, self._scale * _CLOSE),
         )
         rows = next(rule)
@@ -196,7 +214,7 @@ class _Cell:
         predictions, targets = _as_floats(whole), whole.targets.long().numpy()
         order = whole.positions.argsort()[generator(0, Purpose.PROBE_ORDER).permutation(len(targets))]
         order = order[targets[order] != self._scoring.ignore_index]
-        are_probabilities = bool(predictions.min() >= 0 and np.abs(predictions.sum(1) - 1).max() < 0.01)
+        are_probabilities = bool(((predictions >= 0) & (predictions <= 1) | (predictions == -np.inf)).all())
         logits = forecast.comparable(predictions[order], are_probabilities)
         if not _are_usable(logits):
             return None

@@ -72,7 +72,12 @@ def find_route(
     positions = trials.spread_samples(batches)
     with _Layers() as layers:
         expected = trials.answers_of(partial(PlainEngine(model, host, predict_fn).select, batches), positions)
-    if expected is None or not layers.largest_output or layers.types != {torch.float32}:
+    if (
+        expected is None
+        or not trials.fractions_in(expected[0])
+        or not layers.largest_output
+        or layers.types != {torch.float32}
+    ):
         return None
     may_split &= not host.gives_loss  # the means of a batch's parts need not add up to its own
     rows = max(_FEWEST_ROWS, _ACTIVATION_BYTES * len(positions) // layers.largest_output) if may_split else None

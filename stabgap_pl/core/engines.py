@@ -33,7 +33,11 @@ class PlainEngine:
 
     def select(self, batches: EvalBatches, positions: Positions) -> Iterator[Predicted]:
         for chunk in (positions[rows] for rows in split(len(positions), batches.largest_batch)):
-            yield self._predicted(chunk, batches.select(self._host, chunk), batches.task_index)
+            if len(chunk) > 1 or batches.largest_batch == 1:
+                yield self._predicted(chunk, batches.select(self._host, chunk), batches.task_index)
+            else:  # a model that squeezes its output cannot take a single sample
+                _, predictions, targets, _ = next(self.select(batches, chunk.repeat(2)))
+                yield Predicted(chunk, predictions[:1], targets[:1])
 
     def _predicted(self, positions: Positions, batch: Any, task_index: int) -> Predicted:
         with self._host.predicting():

@@ -23,6 +23,7 @@ from stabgap_pl.core.snapshot import Snapshot
 from stabgap_pl.errors import InputError
 from stabgap_pl.seeding import Purpose, generator
 from stabgap_pl.storage.files import RAW
+from stabgap_pl.storage.identity import digest
 
 KEPT_BYTES = 2 * 2**30
 _REUSED_BYTES = 30 * 2**20
@@ -42,7 +43,7 @@ class Evaluator(ABC):
 
     @abstractmethod
     def scores(self, tasks: Sequence[int], step: int, arrived: Collection[int], together: bool = False) -> Scores:
-        """`together` says that every process is making this very call."""
+        """`together` says that the other processes are likely to be making this very call."""
 
     @abstractmethod
     def weights_are_finite(self) -> bool: ...
@@ -115,7 +116,10 @@ class ModelEvaluator(Evaluator):
         self, observers: dict[str, Observer], tasks: Sequence[int], step: int, arrived: Collection[int], together: bool
     ) -> Scores:
         team = self._host.team
-        if together and self._may_share and team is not None and team.is_complete:
+        if together and self._may_share and team is not None:
+            purpose = [(channel, type(one).__name__, one.measure.name) for channel, one in observers.items()]
+            self._may_share = team.meets(digest([purpose, tasks]), step)
+        if together and self._may_share and team is not None:
             with team.with_the_writers_buffers(self._model), self.scoring(observers, step, arrived) as scoring:
                 scores, has_shared = scoring.shared(self.followed(tasks), team)
                 self._may_share = has_shared or not tasks  # trying costs a little, and all processes agree on this

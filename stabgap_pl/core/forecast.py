@@ -18,7 +18,8 @@ from stabgap_pl.core.eval_batches import ROUND_NUMBER
 Floats = NDArray[np.float32]
 Integers = NDArray[np.int64]
 
-LARGEST_LOGIT = 1e8  # a lower one than minus this is a mask
+LARGEST_LOGIT = 1e8
+_DEPTH_OF_A_MASK = 500  # below the best logit, in units of its usual lead or of 1, whichever is larger
 _DOUBT = 2.5  # a margin within this many standard errors of zero is doubtful
 _BEYOND_A_MISS = 1.25  # and so is any within this multiple of one whose forecast has proved wrong
 _CAUTION = 3  # the factor on both, where the result is close to a level that decides a metric
@@ -91,9 +92,14 @@ def comparable(predictions: Floats, are_probabilities: bool) -> Floats:
     [[3.0, -1.0, -2.0], [2.0, -1.0, -1.0]]
     """
     with np.errstate(all="ignore"):
-        logits: Floats = np.ascontiguousarray(np.log(predictions.T) if are_probabilities else predictions.T)
-        if (is_masked := logits < -LARGEST_LOGIT).any():
-            logits = np.where(is_masked, logits.min(0, where=~is_masked, initial=LARGEST_LOGIT) - 1, logits)
+        logits: Floats = np.ascontiguousarray(predictions.T)
+        if are_probabilities:  # one that has underflowed to 0 still beats one that is masked
+            logits = np.where(logits == -np.inf, logits, np.log(logits + np.finfo(np.float32).smallest_subnormal))
+        depths = logits.max(0) - logits
+        if depths.max() > _DEPTH_OF_A_MASK:  # so large a number would round the real logits away
+            lead = np.clip(np.median(np.partition(depths, 1, axis=0)[1]), 1, LARGEST_LOGIT / _DEPTH_OF_A_MASK)
+            is_masked = depths > _DEPTH_OF_A_MASK * lead
+            logits = np.where(is_masked, logits.min(0, where=~is_masked, initial=np.inf) - 1, logits)
         return logits - logits.mean(0)  # type: ignore[no-any-return]
 
 
@@ -120,8 +126,8 @@ def _principal_directions(centred: Floats, count: int) -> tuple[Floats, Floats]:
 
 
 def _product(left: Floats, right: Floats) -> Floats:
-    """NumPy's own would wake its threads, which then compete with torch's for a while."""
-    return (torch.from_numpy(left) @ torch.from_numpy(right)).numpy()
+    """NumPy's own would wake its threads, which then compete with torch's. Copies are aligned, so they round alike."""
+    return (torch.from_numpy(left).clone() @ torch.from_numpy(right).clone()).numpy()
 
 
 def _standard_error(fit: _Fit, known: Floats, targets: Integers, probes: Integers) -> float:

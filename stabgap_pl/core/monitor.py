@@ -110,6 +110,7 @@ class GapMonitor:
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         if error_type is None:
             self.close()
+        self.output.flush()
         self.output.close()
 
     @property
@@ -341,7 +342,7 @@ class GapMonitor:
         if isinstance(model, DistributedDataParallel):  # its own forward pass would exchange buffers
             group: Any = model.process_group
             model, host.is_writer, host.processes = model.module, group.rank() == 0, group.size()
-            host.team = host.team or Team(group, may_lack_members=True)
+            host.team = Team(group) if group.size() > 1 else None
         checks.check_model(model)
         if not self.options.allow_new_module:
             checks.check_same_model(self._parameters, model)
@@ -515,12 +516,21 @@ class GapMonitor:
             return self._left
         seen, tasks = self.record.seen, self._tasks_of_row()
         if self._left is None:
-            return self._evaluator.scores(tasks, self.record.step, seen, together)
+            return self._of_the_last_update(self._evaluator.scores(tasks, self.record.step, seen, together))
         self._evaluator.follow(self._left.model, self._host)
         with self._left.applied():
-            self._left = self._evaluate(tasks, seen)
+            self._left = self._of_the_last_update(self._evaluate(tasks, seen))
         self._evaluator.follow(self._model, self._host)
         return self._left
+
+    def _of_the_last_update(self, scores: Scores) -> Scores:
+        """Without those that would replace an estimate, if the model turns out to have been changed since."""
+        if self.record.has_row_for_step and isinstance(self._evaluator, ModelEvaluator):
+            for task in adaptive.changed_tasks(self._evaluator, self.record, self._kept):
+                del scores[""][task]
+                found = f"The predictions were changed after step {self.record.step} in a way that cannot be undone"
+                self.warn_once(f"{found}, so its scores stay estimates. Call end_task() before such a change.", "lost")
+        return scores
 
     def _add_row(self, scores: Scores) -> None:
         # Processes may differ in BatchNorm statistics; the writer's model is the one that is saved.

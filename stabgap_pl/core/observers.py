@@ -31,7 +31,10 @@ def joined(batches: list[Predicted]) -> Predicted:
     """As one batch. Only a batch that stands alone keeps its loss."""
     positions, predictions, targets, (loss, *others) = zip(*batches, strict=True)
     return Predicted(
-        np.concatenate(positions), torch.cat(predictions).contiguous(), torch.cat(targets), None if others else loss
+        np.concatenate(positions),
+        torch.cat(predictions).contiguous(),
+        torch.cat(targets).contiguous(),
+        None if others else loss,
     )
 
 

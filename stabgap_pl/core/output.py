@@ -52,14 +52,19 @@ class Output:
         if loggers is None:
             self._board = self._board or _Board(self.directory, run.record.step)
             loggers, whole_curves = [ScalarLog(str(self.directory), self._board.write, has_charts=True)], True
+        record = run.record
+        is_waiting = record.task_is_open and bool(record.estimated_tasks())
         if new := [logger for logger in loggers if logger.identity not in self.known_loggers]:
-            sink, record = LoggerSink(run, new), run.record
-            for row in range(0 if whole_curves else len(record) - 1, len(record) - bool(record.estimated_tasks())):
-                sink.log_row(row)
+            sink = LoggerSink(run, new, rows_logged=0 if whole_curves else len(record) - 1)
+            (sink.row_added if is_waiting else sink.flush)()
             sink.stretches_ended(range(1, len(record.task_ends) + 1) if whole_curves else range(0))
         self.known_loggers = [logger.identity for logger in loggers]
-        self.sinks = [self._folder, *([LoggerSink(run, loggers)] if loggers else [])]
+        self.sinks = [self._folder, *([LoggerSink(run, loggers, len(record) - is_waiting)] if loggers else [])]
         self.is_open = True
+
+    def flush(self) -> None:
+        for sink in self.sinks:
+            sink.flush()
 
     def close(self) -> None:
         if self._board is not None:

@@ -22,7 +22,7 @@ from stabgap_pl.core.task_masks import within_task
 from stabgap_pl.core.torch_internals import has_no_running_statistics
 
 _STEPS_BETWEEN_TRIALS = 16
-_ANY_ROUNDING = 0.02  # even that of 16 bits
+ANY_ROUNDING = 0.02  # even that of 16 bits
 
 
 @dataclass(eq=False)
@@ -106,7 +106,7 @@ class Predictor(ExitStack):
         if options.adaptive:
             predict, positions = partial(self._plain.select, task.batches), trials.spread_samples(task.batches)
             expected = trials.answers_of(predict, positions)
-            task.is_independent = bool(expected and trials.gives_the_same(expected, predict, positions, _ANY_ROUNDING))
+            task.is_independent = bool(expected and trials.gives_the_same(expected, predict, positions, ANY_ROUNDING))
         self._begin_pass(task)
         if self.model_has_state:
             task.route, task.is_independent = None, False

@@ -174,7 +174,7 @@ class Record:
     def replace_estimates(self, exact: Mapping[int, float]) -> None:
         """In the last row. They stay as what the estimates would have been."""
         estimates, shares = self.scores(), self.scores(SHARE)
-        for task in self.estimated_tasks():
+        for task in exact.keys() & self.estimated_tasks():
             cell = {"": exact[task], SHARE: shares[task - 1] + 1, ESTIMATE: estimates[task - 1]}
             self.put_scores({channel: {task: value} for channel, value in cell.items()})
 

@@ -76,7 +76,8 @@ class Scoring:
         everyones, joined = team.gathered({number: read() for number, read in waiting.items()}), {}
         for number in set(tasks).intersection(*everyones):
             compared, parts = zip(*(own[number] for own in everyones), strict=True)
-            if len({str((sign.tolist(), outline)) for own, outline in compared for sign in own}) == 1:
+            found = {(*sign.tolist(), outline) for own, outline in compared for sign in own}
+            if len(found) == 1 and found.pop()[0] > 0:
                 joined[number] = team.in_order(number, parts)
         scores = self._scores({number: tasks[number] for number in joined}, {}, joined)
         rest = self.alone({number: task for number, task in tasks.items() if number not in joined})
@@ -136,8 +137,13 @@ class Scoring:
         positions = trials.spread_samples(task.batches, _COMPARED_SAMPLES)
         try:
             passes = [next(self.predictor.select(task, positions)) for _ in range(2)]
-            signs = [torch.stack(torch.std_mean(one.predictions.float().clamp(min=-trials.MASKED))) for one in passes]
+            signs = [_sign(one.predictions) for one in passes]
         except Exception:
             return None
         size = next(self.notes(task, passes)).bytes_per_sample * task.batches.samples
         return signs if not self.predictor.model_has_state and budget.take(size) else None
+
+
+def _sign(predictions: Tensor) -> Tensor:
+    values = predictions.float().clamp(min=-trials.MASKED)
+    return torch.stack([trials.fractions_in(values), values.mean(), values.square().mean()])

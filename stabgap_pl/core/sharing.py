@@ -1,8 +1,9 @@
 """Sharing an evaluation's batches out among the processes of a distributed run, for the numbers that one would get."""
 
+import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import count
 from typing import Any
 
 import torch
@@ -12,7 +13,8 @@ from stabgap_pl.core.model_state import ALWAYS_GUARDED_BYTES, TensorCopies, is_w
 from stabgap_pl.core.readout import in_one_transfer
 from stabgap_pl.core.torch_internals import shared_store
 
-_MONITORS = count()
+_PATIENCE_SECONDS = 5
+_MEETINGS = Counter[str]()  # by purpose, over all monitors of this process
 
 
 class Team:
@@ -20,30 +22,35 @@ class Team:
 
     Args:
         group: Their process group; None for the default one.
-        may_lack_members: Whether some may have no monitor, as in a loop that makes one in the first process only.
     """
 
-    def __init__(self, group: Any = None, may_lack_members: bool = False) -> None:
+    def __init__(self, group: Any = None) -> None:
         self._group = None if group is distributed.group.WORLD else group
         self.rank, self.size = distributed.get_rank(group), distributed.get_world_size(group)
-        self._is_complete: bool | None = True
-        if may_lack_members:
-            first = distributed.get_process_group_ranks(group or distributed.group.WORLD)[0]
-            self._key, self._is_complete = f"stabgap/{first}/{next(_MONITORS)}", None
-            shared_store().add(self._key, 1)
+        self._name = f"stabgap/{0 if group is None else distributed.get_global_rank(group, 0)}"
+        self._last_meeting: tuple[str, ...] = ()
 
     @classmethod
     def of_all(cls, processes: int) -> "Team | None":
         is_whole_job = processes > 1 and distributed.is_initialized() and distributed.get_world_size() == processes
         return cls() if is_whole_job else None
 
-    @property
-    def is_complete(self) -> bool:
-        """Ask only after an update, by which all have made their monitors. The first to ask decides for all."""
-        if self._is_complete is None:
-            answer = str(shared_store().add(self._key, 0) == self.size)
-            self._is_complete = shared_store().compare_set(f"{self._key}/complete", "", answer) == b"True"
-        return self._is_complete
+    def meets(self, purpose: str, step: int) -> bool:
+        """Whether all processes come for this evaluation soon. All that do get the same answer.
+
+        One may have no monitor, or have run out of batches, and a collective call would wait for it for ever.
+        """
+        store, _MEETINGS[purpose] = shared_store(), _MEETINGS[purpose] + 1
+        arrivals = f"{self._name}/{purpose}/{step}/{_MEETINGS[purpose]}"
+        answer, deadline = f"{arrivals}/answer", time.monotonic() + _PATIENCE_SECONDS
+        are_all_here = store.add(arrivals, 1) == self.size
+        while not (are_all_here or store.check([answer])) and time.monotonic() < deadline:
+            time.sleep(0.0002)
+        for key in self._last_meeting if self.rank == 0 else ():
+            store.delete_key(key)
+        have_met: bool = store.compare_set(answer, "", str(are_all_here)) == b"True"  # the first to answer decides
+        self._last_meeting = (arrivals, answer) if have_met else ()
+        return have_met
 
     def gathered(self, value: Any) -> list[Any]:
         """Each process's value. All must call this together."""

@@ -30,6 +30,9 @@ class Sink:
     def row_made_exact(self) -> None:
         """The last row's estimates have been replaced, since a task ends on it."""
 
+    def flush(self) -> None:
+        """No further row may come."""
+
     def stretches_ended(self, stretches: range) -> None:
         pass
 
@@ -83,21 +86,26 @@ class FolderSink(Sink):
 class LoggerSink(Sink):
     """Every point, numbered by updates, and each task's metrics when it ends."""
 
-    def __init__(self, run: Run, loggers: Sequence[ScalarLog]) -> None:
+    def __init__(self, run: Run, loggers: Sequence[ScalarLog], rows_logged: int) -> None:
         super().__init__(run)
-        self._loggers = loggers
+        self._loggers, self._rows_logged = loggers, rows_logged
 
     def row_added(self) -> None:
         """A logger cannot take a point back, so a row with estimates waits until the next shows that it stays."""
-        if len(self._record) > 1 and self._record.estimated_tasks(-2):
-            self.log_row(-2)
-        if not self._record.estimated_tasks():
-            self.log_row(-1)
+        self._catch_up(len(self._record) - bool(self._record.estimated_tasks()))
 
     def row_made_exact(self) -> None:
-        self.log_row(-1)
+        self.flush()
 
-    def log_row(self, row: int) -> None:
+    def flush(self) -> None:
+        self._catch_up(len(self._record))
+
+    def _catch_up(self, rows: int) -> None:
+        for row in range(self._rows_logged, rows):
+            self._log_row(row)
+        self._rows_logged = max(rows, self._rows_logged)
+
+    def _log_row(self, row: int) -> None:
         leading = self._record.leading(row)
         training = {OWN_TAG_PREFIX + key: value for key, value in _finite(leading).items() if key != "step"}
         shares = [*filter(math.isfinite, self._record.scores(SHARE, row))] if self._record.is_adaptive else []

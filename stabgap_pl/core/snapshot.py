@@ -42,6 +42,7 @@ class Snapshot:
             self._tensors += weights
             values += (*vars(part).values(), *buffers)
         self._sort(values)
+        self._tensors = [*{id(tensor): tensor for tensor in self._tensors}.values()]
         self._then = self._read()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -63,8 +64,9 @@ class Snapshot:
                 continue
             if isinstance(value, dict | list | set):
                 self._containers.append(value)
-                if isinstance(value, list) and len(value) < _MOST_ITEMS:
-                    self._sort([item for item in value if isinstance(item, Tensor)])
+                if 0 < len(value) < _MOST_ITEMS:
+                    items = value.values() if isinstance(value, dict) else value
+                    self._sort([item for item in items if isinstance(item, Tensor | np.ndarray)])
             elif isinstance(value, Tensor):
                 self._tensors += [value] if size_of(value) <= _MOST_BYTES else []
             elif isinstance(value, np.ndarray):

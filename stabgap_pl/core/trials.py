@@ -32,6 +32,11 @@ def answers_of(predict: Predict, *groups: Positions) -> tuple[Tensor, Tensor] | 
     return (predictions, targets) if len(predictions) == len(targets) == sum(map(len, groups)) else None
 
 
+def fractions_in(predictions: Tensor) -> Tensor:
+    """Zero for whole numbers, such as labels. Two different models may well agree on a few of those."""
+    return predictions.float().frac().nan_to_num(0).abs().max()
+
+
 def gives_the_same(expected: tuple[Tensor, Tensor], predict: Predict, positions: Positions, tolerance: float) -> bool:
     """Whether the samples get the `expected` answers in reverse order and other company.
 

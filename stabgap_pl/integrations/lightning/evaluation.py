@@ -168,6 +168,7 @@ class PerIterationEvalCallback(TaskCallback, ContinuingCallback):
         super().on_exception(trainer, pl_module, exception)
         if self._is_fitting and self._run is not None and self._run is self._active:
             self._run.run.is_interrupted |= self._has_had_batch
+            self._run.output.flush()
             if not len(self._run.record):  # it was refused before it began
                 self._run, self._run_boundaries = None, TaskBoundaries()
 

@@ -16,7 +16,7 @@ from benchmarks.measuring import CONFIGS, ROOT, call, python, race, show, stabga
 
 SMALL, LARGE = 60, 600
 _ADAPTIVE = "--eval.adaptive=true"
-_CNN_STEPS = {"PoolingCNN": (90, 600), "SmallCNN": (450, 1500), "SlimResNet18": (12, 210)}
+_CNN_JOBS = {"PoolingCNN": (2000, 60, 600), "SmallCNN": (2000, 450, 1500), "SlimResNet18": (1000, 12, 300)}
 _THREE_WAYS = ["by hand, ms", "exact", "adaptive", "peak MB"]
 _ONLY_AVX2 = {"ATEN_CPU_CAPABILITY": "avx2"} | dict.fromkeys(
     ("ONEDNN_MAX_CPU_ISA", "FBGEMM_ENABLE_INSTRUCTIONS", "MKL_ENABLE_INSTRUCTIONS"), "AVX2"
@@ -44,8 +44,8 @@ def step():
 def networks():
     for processor, environment in _processors().items():
         rows = [
-            [network, *_three_ways("plain", environment, network=network, steps=steps)]
-            for network, steps in _CNN_STEPS.items()
+            [network, *_three_ways("plain", environment, network=network, samples=samples, steps=steps)]
+            for network, (samples, *steps) in _CNN_JOBS.items()
         ]
         show(f"A step of a plain loop with GapMonitor, {processor}", ["", *_THREE_WAYS], rows)
 

@@ -103,7 +103,9 @@ def test_against_an_exact_run(options):
     summary, checked = adaptive.summary, np.abs(estimates - scores)[~np.isnan(estimates)]
     assert summary["forward_share"] == pytest.approx(np.nanmean(shares))
     assert np.nanquantile(shares, 0.25) < 0.7
-    assert [*summary["adaptive"].values()] == pytest.approx([len(checked), checked.mean(), checked.max()])
+    assert [*summary["adaptive"].values()] == pytest.approx(
+        [len(checked), np.nanmean(np.abs(estimates - scores)[shares == 1]), checked.max()]
+    )
     assert (exact.summary["forward_share"], exact.summary["adaptive"]) == (1, None)
 
 
@@ -291,3 +293,10 @@ def test_the_logs_of_a_run_that_crashed_have_its_last_row():
         learn(model, batches(0)[:5], monitor)
         raise KeyboardInterrupt
     assert [step for step, _ in scalars("run")["accuracy/task_1"]] == [*range(6)]
+
+
+def test_a_tiny_set_is_scored_once_and_exactly():
+    sets = [task(index, 20) for index in range(3)]
+    adaptive = watch(network(), sets, adaptive=True)
+    np.testing.assert_array_equal(adaptive.curves.scores, watch(network(), sets).curves.scores)
+    assert adaptive.summary["forward_share"] == 1

@@ -9,14 +9,14 @@ import pandas as pd
 import pytest
 import torch
 
-from stabgap_pl import PerIterationEvalCallback, WeightAverageCallback, load
+from stabgap_pl import GapMonitor, PerIterationEvalCallback, WeightAverageCallback, load
 from stabgap_pl.cli.main import main
 from stabgap_pl.core.checks import describe_environment
 from stabgap_pl.metrics.registry import RUN_METRICS
-from tests.models import Net, eval_sets, loader, trainer
+from tests.models import Net, eval_sets, learn, loader, network, task, trainer
 from tests.runs import ROOT, analyze, curves, error_of, fit, metrics
 
-FORMAT_2, FORMAT_3 = (ROOT / f"tests/fixtures/format_{version}" for version in (2, 3))
+FORMAT_2, FORMAT_3, FORMAT_4 = (ROOT / f"tests/fixtures/format_{version}" for version in (2, 3, 4))
 
 
 @pytest.fixture(autouse=True)
@@ -123,3 +123,25 @@ def test_a_checkpoint_with_a_baselines_state(checkpoint):
     resumed = fit(f"--ckpt_path={checkpoint}", "--checkpoint.allow_edits=true", small=False)
     left_alone = json.loads((FORMAT_3 / "losses.json").read_text())[checkpoint.stem]
     assert curves(resumed).loss[1:].tolist() == pytest.approx(left_alone, rel=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:This run goes on in another environment")
+def test_version_4_of_an_adaptive_run_with_version_3_of_its_monitor(capsys):
+    stored = metrics(FORMAT_4 / "run")
+    found = analyze(capsys, FORMAT_4 / "run")
+    assert [found[key] for key in ("gaps", "forward_share", "adaptive")] == [
+        stored["gaps"],
+        stored["forward_share"],
+        stored["adaptive"],
+    ]
+
+    model, (weights, state) = network(), torch.load(FORMAT_4 / "own_loop.pt", weights_only=True)
+    model.load_state_dict(weights)
+    with GapMonitor(model, [task(index, 400, seed=1) for index in range(2)], adaptive=True, dirpath="on") as monitor:
+        monitor.load_state_dict(state)
+        learn(model, list(loader(1))[3:], monitor, lr=0.05)
+    assert curves("on")[:10].equals(curves(FORMAT_4 / "run")[:10])
+    assert curves("on").share_task_2[10] < 1
+    np.testing.assert_allclose(
+        curves("on")[["task_1", "task_2"]], curves(FORMAT_4 / "run")[["task_1", "task_2"]], atol=0.5
+    )

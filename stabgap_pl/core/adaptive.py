@@ -23,7 +23,7 @@ from stabgap_pl.storage.files import ESTIMATE, SHARE
 from stabgap_pl.storage.packing import pack, unpack
 from stabgap_pl.storage.schemas import KeptState
 
-_ROWS_BETWEEN_CHECKS = 100
+_ROWS_BETWEEN_CHECKS = 50
 _FEWEST_PROBES, _MOST_PROBES, _SAMPLES_PER_PROBE = 24, 100, 40
 _CLOSE = 0.003  # as a share of the samples
 
@@ -165,7 +165,11 @@ class _Cell:
         kept = None if self.depends_on_batch else self.kept
         if kept is not None and not (in_full or self._follows_switch):
             found = yield from self._estimated(kept, self._score_some)
-            if found is not None and found.scored < len(kept.targets) and not self._levels.are_met_by(self.value):
+            if found is not None and found.scored == len(kept.targets):  # as happens with a small set
+                self.share, self.estimate = 1, self.value
+                self.kept = replace(kept, logits=found.logits, levels=self._levels.after(self.value))
+                return
+            if found is not None and not self._levels.are_met_by(self.value):
                 self.kept = replace(kept, logits=found.logits) if _are_usable(found.logits) else None
                 return
             kept = None

@@ -32,7 +32,10 @@ class Averaging(TypedDict):
 
 
 class EstimateErrors(TypedDict):
-    """How far adaptive evaluation's estimates were off, in the `checks` cells that were also scored in full."""
+    """How far adaptive evaluation's estimates were off, in the `checks` cells that were also scored in full.
+
+    The mean is of those that would have been whatever their estimate.
+    """
 
     checks: int
     mean_error: float | None

@@ -16,7 +16,7 @@ from benchmarks.measuring import CONFIGS, ROOT, call, python, race, show, stabga
 
 SMALL, LARGE = 60, 600
 _ADAPTIVE = "--eval.adaptive=true"
-_CNN_JOBS = {"PoolingCNN": (2000, 60, 600), "SmallCNN": (2000, 450, 1500), "SlimResNet18": (1000, 12, 300)}
+_CNN_JOBS = {"PoolingCNN": (2000, 45, 450), "SmallCNN": (2000, 240, 900), "SlimResNet18": (1000, 9, 180)}
 _THREE_WAYS = ["by hand, ms", "exact", "adaptive", "peak MB"]
 _ONLY_AVX2 = {"ATEN_CPU_CAPABILITY": "avx2"} | dict.fromkeys(
     ("ONEDNN_MAX_CPU_ISA", "FBGEMM_ENABLE_INSTRUCTIONS", "MKL_ENABLE_INSTRUCTIONS"), "AVX2"
@@ -58,7 +58,7 @@ def interfaces():
         [
             loop,
             str(samples),
-            *_three_ways(loop, {}, interpreter, network="PoolingCNN", steps=(30, 300), samples=samples),
+            *_three_ways(loop, {}, interpreter, network="PoolingCNN", steps=(18, 180), samples=samples),
         ]
         for loop, interpreter in interpreters.items()
         for samples in (200, 2000)

@@ -88,7 +88,7 @@ def race(calls, environment=None, interpreter=sys.executable):
 
 def _within_turns(turns, status, usage, output):
     if status:
-        raise RuntimeError(output[-2000:])
+        raise RuntimeError(f"It ended with {os.waitstatus_to_exitcode(status)}: {output[-2000:]}")
     first, last, seconds = map(float, re.findall(rf"{_SPAN} (\S+) (\S+)\n(?:.*\n)*?([\d.e-]+)\n", output)[-1])
     own = sum(max(0, min(end, last) - max(start, first)) for start, end in turns)
     return Measured(sum(end - start for start, end in turns), _peak_mb(usage), str(seconds * own / (last - first)))

@@ -48,4 +48,6 @@ def gives_the_same(expected: tuple[Tensor, Tensor], predict: Predict, positions:
         return False
     wanted, given = (one.detach().cpu().double() for one in (expected[0], found[0].flip(0)))
     scale = wanted.nan_to_num(0, 0, 0).abs().where(wanted > -MASKED, 0).max()
-    return torch.equal(expected[1], found[1].flip(0)) and torch.allclose(given, wanted, 0, tolerance * float(scale))
+    return torch.equal(expected[1], found[1].flip(0)) and torch.allclose(
+        given, wanted, 0, tolerance * float(scale), equal_nan=True
+    )

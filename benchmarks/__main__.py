@@ -86,17 +86,17 @@ def adaptive():
 
 
 def sweep():
-    Path("four.yaml").write_text("seeds: 4\nset: {trainer.accelerator: cpu}")
-    Path("adaptive.yaml").write_text("seeds: 4\nset: {trainer.accelerator: cpu, eval.adaptive: true}")
+    Path("two.yaml").write_text("seeds: 2\nset: {trainer.accelerator: cpu}")
+    Path("adaptive.yaml").write_text("seeds: 2\nset: {trainer.accelerator: cpu, eval.adaptive: true}")
     loop, alone = call("baselines.hand_written_loop", steps=1500), call("subjects.checkpoint_share")
     seconds = {"hand-written loop": loop.seconds, "stabgap fit": alone.seconds}
     seconds["stabgap fit, adaptive"] = stabgap("fit", _ADAPTIVE).seconds
     for name, args in {
-        "sweep of 4": "-c four.yaml --out single --engine single",
-        "sweep of 4, adaptive": "-c adaptive.yaml --out adaptive",
-        "sweep of 4, stacked engine": "-c four.yaml --out stacked --engine stacked",
+        "sweep of 2": "-c two.yaml --out single --engine single",
+        "sweep of 2, adaptive": "-c adaptive.yaml --out adaptive",
+        "sweep of 2, stacked engine": "-c two.yaml --out stacked --engine stacked",
     }.items():
-        seconds[name] = stabgap("sweep", *args.split()).seconds / 4
+        seconds[name] = stabgap("sweep", *args.split()).seconds / 2
     rows = [[name, f"{value:.1f}", f"{loop.seconds / value:.2f}x"] for name, value in seconds.items()]
     show("A whole run of 1,500 steps, start-up included", ["", "seconds a run", "speed-up over the loop"], rows)
     print(f"\nfit spends {alone.value:.1%} of its training on checkpoints.")

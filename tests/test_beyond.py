@@ -10,6 +10,7 @@ import pytest
 import torch
 import torchvision
 from PIL import Image
+from pytorch_optimizer import SOAP
 from torch.optim import lr_scheduler as lrs
 
 from stabgap_pl import SchedulerResetCallback
@@ -82,7 +83,33 @@ def test_warm_up_then_decay_is_torchs_sequence_in_every_task():
     assert curves(run).lr[1:].tolist() == 2 * expected
 
 
-@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.Adagrad])
+class Counting(torch.optim.SGD):
+    """It keeps state in its groups from the start, as Prodigy and schedule-free optimizers do."""
+
+    def __init__(self, parameters, lr):
+        super().__init__([{"params": [*parameters], "k": 0}], lr)
+
+    def step(self, closure):
+        (group,) = self.param_groups
+        group["k"] += 1
+        super().step(closure)
+        group["params"][0].data += 0.01 / group["k"]
+
+
+@pytest.mark.parametrize("kind", [SOAP, Counting])
+def test_resetting_a_schedule_leaves_what_the_optimizer_counts_in_its_groups(kind):
+    class Model(TaskPerEpoch):
+        def configure_optimizers(self):
+            optimizer = kind(self.parameters(), lr=0.05)
+            return [optimizer], [torch.optim.lr_scheduler.ConstantLR(optimizer, factor=1.0)]
+
+    reset, left_alone = Model(), Model()
+    trainer(SchedulerResetCallback(task_fn=lambda trainer, _: trainer.current_epoch), max_epochs=2).fit(reset)
+    trainer(max_epochs=2).fit(left_alone)
+    assert torch.equal(reset.network[0].weight, left_alone.network[0].weight)
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.Adagrad, SOAP, Counting])
 def test_resetting_the_optimizers_state_equals_a_new_optimizer(kind):
     class Model(TaskPerEpoch):
         def configure_optimizers(self):

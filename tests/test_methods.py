@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from stabgap_pl import Batch, Method, Task
-from stabgap_pl.methods import AGEM, ER, ERACE, EWC, DERpp, LwF
+from stabgap_pl.methods import AGEM, ER, ERACE, EWC, Anchoring, DERpp, LwF
 from tests.runs import curves, fit
 
 LOG_3 = log(3)
@@ -128,6 +128,7 @@ def method_argument(name, **arguments):
         ("ERACE", {"strength": 0}, "buffer"),
         ("LwF", {"strength": 0}, "buffer"),
         ("EWC", {"strength": 0, "samples": 5}, "buffer"),
+        ("Anchoring", {"strength": 0}, "buffer"),
     ],
 )
 def test_at_strength_0_each_is_plain_training(name, arguments, replay):
@@ -138,7 +139,7 @@ def test_at_strength_0_each_is_plain_training(name, arguments, replay):
     )
 
 
-@pytest.mark.parametrize("kind", [ER, AGEM, DERpp, ERACE, LwF, EWC])
+@pytest.mark.parametrize("kind", [ER, AGEM, DERpp, ERACE, LwF, EWC, Anchoring])
 @pytest.mark.parametrize("old", [0, 1])
 def test_a_batch_of_only_new_or_only_old_samples_gives_finite_gradients(kind, old):
     network, method = linear([1], [2]), kind(0.5)

@@ -1,0 +1,93 @@
+"""Holding the outputs on old samples in place while a new task arrives."""
+
+from copy import deepcopy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from stabgap_pl.data.batch import Batch, Task
+from stabgap_pl.errors import InputError
+from stabgap_pl.limits import check_count
+from stabgap_pl.methods.base import Method, checked
+
+
+class Anchoring(Method):
+    """Cross-entropy, plus the mean squared difference of the old samples' logits from those they had at the switch.
+
+    The penalty fades, so that the earlier tasks can go on improving. In your own loop, use `freeze` and `penalty`.
+
+    Args:
+        strength: The penalty's weight in a task's first update.
+        steps: The number of updates over which that weight falls linearly to 0.
+        label_smoothing: That of the cross-entropy. It keeps the logits small, and so easier to hold.
+
+    >>> network, inputs, anchoring = nn.Linear(1, 2), torch.ones(3, 1), Anchoring(strength=2, steps=4)
+    >>> anchoring.freeze(network)
+    >>> [round(anchoring.penalty(network(inputs) + 3, inputs, step=step).item(), 3) for step in (0, 1, 4)]
+    [18.0, 13.5, 0.0]
+    """
+
+    needs_replay = True
+
+    def __init__(self, strength: float = 1.0, steps: int = 300, label_smoothing: float = 0.0) -> None:
+        check_count("steps", steps)
+        self.strength, self.steps = checked("strength", strength), steps
+        self.label_smoothing = checked("label_smoothing", label_smoothing, most=1)
+        self.anchor: nn.Module | None = None
+        self.first_step: int | None = None
+        self.last_step = 0
+
+    def freeze(self, network: nn.Module) -> None:
+        """Keep a copy of the network as it is now. Call this at each switch, before the new task's first update."""
+        self.anchor, self.first_step = deepcopy(network).eval().requires_grad_(False), None
+
+    def penalty(self, logits: Tensor, *inputs: Any, step: int) -> Tensor:
+        """The term to add to your loss. It is 0 for a batch without old samples.
+
+        Args:
+            logits: The network's outputs for the old samples of the batch.
+            inputs: The arguments with which the network gives those outputs.
+            step: A count of updates, over the task or over the whole run. The fade starts at its first value after
+                `freeze`.
+
+        Raises:
+            InputError: If `freeze` was not called for this task, or the copy's outputs have another shape.
+        """
+        weight = self._weight(step)
+        if not (weight and logits.numel()):
+            return logits.new_zeros(())
+        if self.anchor is None:
+            raise InputError("Anchoring got old samples, but has no copy of the network. Call freeze() at each switch.")
+        with torch.no_grad():
+            held = self.anchor(*inputs)
+        if not isinstance(held, Tensor) or held.shape != logits.shape:
+            found = f"shape {tuple(held.shape)}" if isinstance(held, Tensor) else f"a {type(held).__name__}"
+            raise InputError(
+                f"Anchoring got logits of shape {tuple(logits.shape)}, but the frozen copy gives {found}. Pass the "
+                "logits and inputs of the same samples, and only the columns that the network had at the switch."
+            )
+        return weight * functional.mse_loss(logits, held)
+
+    def on_task_start(self, network: nn.Module, task: Task) -> None:
+        if task.number > 1:
+            self.freeze(network)
+
+    def loss(self, network: nn.Module, batch: Batch) -> Tensor:
+        logits = network(batch.inputs)
+        loss = functional.cross_entropy(logits, batch.targets, label_smoothing=self.label_smoothing)
+        return loss + self.penalty(logits[batch.is_old], batch.inputs[batch.is_old], step=batch.step)
+
+    def _weight(self, step: int) -> float:
+        if self.anchor is None:
+            return self.strength
+        if self.first_step is None:
+            self.first_step = self.last_step = step
+        if step < self.last_step:
+            raise InputError(
+                f"Anchoring's step went back from {self.last_step} to {step}. Call freeze() at each switch, and count "
+                "on from one epoch to the next."
+            )
+        self.last_step = step
+        return self.strength * max(0.0, 1 - (step - self.first_step) / self.steps)

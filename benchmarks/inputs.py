@@ -8,6 +8,7 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
 from tqdm import tqdm
 
+from stabgap_pl.storage.configs import read_config
 from stabgap_pl.storage.runs import read_metrics, write_metrics
 from stabgap_pl.storage.sweeps import SweepFolder
 from stabgap_pl.sweep.executors import local_workers
@@ -46,7 +47,7 @@ def image_folder(path):
 
 def finished_sweep(config, out, run):
     """Fill a sweep's folder with copies of one real run."""
-    spec, folder = SweepSpec(Path(config), {}, {}, None), SweepFolder(Path(out))
+    spec, folder = SweepSpec(Path(config), read_config(Path(config)), {}, None), SweepFolder(Path(out))
     files = {name: Path(run, name).read_bytes() for name in ("config.yaml", "curves.csv", "metrics.json")}
     folder.path.mkdir()
     runner = Runner(folder, local_workers(0, 1, 1, {"cpu"}), Engine(), spec.rank_by, tqdm(disable=True))

@@ -35,10 +35,10 @@ def test_tables_by_hand_and_no_torch():
     assert float(table("recovery_98")["lr=0.2"]["recovery_98"]) == 0
     assert float(table("recovery_99")["lr=0.1"]["recovery_99"]) == 121
     figures = {path.name for path in Path("report/figures").iterdir()}
-    names = ("switch", "curves", "trade_off", "trend_1", "curves_1", "curves_2", "curves_3")
+    names = ("switch", "curves", "trade_off", "learning_speed", "trend_1", "curves_1", "curves_2", "curves_3")
     assert figures == {f"{name}.{suffix}" for name in names for suffix in ("png", "pdf")}
     page = Path("report/report.html").read_text("utf-8")
-    assert page.count('src="data:image/png') == page.count("src=") == 7
+    assert page.count('src="data:image/png') == page.count("src=") == 8
     assert "thesis" not in page
     assert page.index("learning accuracy") < page.index("Against lr=0.3") < page.index("<img")
     latex = Path("report/tables/overview.tex").read_text()
@@ -104,6 +104,24 @@ def test_every_gap_is_in_the_grid_and_the_figures_draw_the_means(pictures):
     assert {text.get_text(): text.xy for text in ax.texts} == {"Replay": (mean, 90), "lr=0.2": (mean / 4, 90)}
     ((left, _), (right, _)) = ax.containers[0].lines[2][0].get_segments()[0]
     assert (right - left) / 2 == pytest.approx(mean / 2**0.5)
+
+
+def test_the_speed_figure_keeps_a_setting_that_never_learns(pictures):
+    def learning(height, steps):
+        curves = dipping(height)
+        curves.scores[: 10 + steps, 1] = 50
+        return curves
+
+    runs = {"fast": [learning(20, 4), learning(20, 6)], "slow": [learning(1, 100)] * 2, "never": [learning(2, 999)] * 2}
+    write_sweep("s", runs, key="row name")
+    report("s")
+    (ax,) = pictures["learning_speed"].figure.axes
+    places = {text.get_text(): getattr(text, "xy", text.get_position()) for text in ax.texts}
+    assert (places["fast"], places["slow"]) == ((20, 5), (1, 100))
+    assert places["never"] == (2, places["not reached"][1])
+    assert places["never"][1] > 100
+    assert (ax.get_xscale(), ax.get_yscale()) == ("log", "log")
+    assert [row["mean_steps_to_90"] for row in table("comparison").values()] == ["100.0", "5.0", ""]
 
 
 def test_runs_that_switch_at_different_steps_are_aligned_at_their_switch(pictures):

@@ -11,7 +11,7 @@ import yaml
 from stabgap_pl.cli.main import main
 from stabgap_pl.experiment.cli import Experiment
 from stabgap_pl.experiment.schedules import Variant
-from stabgap_pl.storage.configs import flatten
+from stabgap_pl.storage.configs import flatten, read_config
 from stabgap_pl.sweep import stacked
 from stabgap_pl.sweep.spec import SweepSpec
 from tests.runs import CONFIGS, ROOT, curves, error_of, fit, metrics
@@ -19,7 +19,11 @@ from tests.sweeps import FAULT, LR, SMALL, UNRELIABLE, sweep, write
 
 
 def load(name):
-    return SweepSpec(CONFIGS / f"sweeps/{name}.yaml", {}, {}, None)
+    return spec_of(CONFIGS / f"sweeps/{name}.yaml")
+
+
+def spec_of(path, **changes):
+    return SweepSpec(path, read_config(path) | changes, {}, None)
 
 
 @pytest.mark.parametrize(("name", "count"), [("constant", 15), ("cyclic", 1200), ("plateau", 3200), ("comparison", 3)])
@@ -32,6 +36,8 @@ def test_the_thesiss_sweeps(name, count):
 @pytest.mark.parametrize("path", sorted((CONFIGS / "sweeps").iterdir()), ids=lambda path: path.stem)
 def test_every_shipped_sweep_runs(path):
     content = yaml.safe_load(path.read_text().replace("../", f"{CONFIGS}/").replace("[2500]", "[5]"))
+    if content.keys() & {"parts", "compare"}:
+        pytest.skip("test_sweep_rows.py runs it")
     content.pop("rerun", None)
     if "search" in content:
         content["search"]["trials"] = 1
@@ -99,9 +105,7 @@ def test_a_failed_run_is_recorded_and_retried(capsys):
 
 def test_samples_are_seeded_and_nested():
     write(grid={f"key{index}": list(range(100)) for index in range(8)})
-    few, more = (
-        [s.values for s in SweepSpec(Path("sweep.yaml"), {"sample": n}, {}, None).grid_settings()] for n in (5, 9)
-    )
+    few, more = ([s.values for s in spec_of(Path("sweep.yaml"), sample=n).grid_settings()] for n in (5, 9))
     assert len(more) == 9
     assert all(values in more for values in few)
 
@@ -209,7 +213,7 @@ def test_only_the_sweep_file_can_make_a_search_use_the_test_set(in_base, in_file
     Path("base.yaml").write_text(f"data: {{holdout: {in_base}}}")
     fixed = {} if in_file is None else {"data.holdout": in_file}
     write(base="base.yaml", set=fixed, search={"trials": 1, "ranges": {LR: [0.1]}})
-    assert SweepSpec(Path("sweep.yaml"), {}, {}, None).setting({LR: 0.1}).merged()["data.holdout"] == expected
+    assert spec_of(Path("sweep.yaml")).setting({LR: 0.1}, is_trial=True).merged()["data.holdout"] == expected
 
 
 def test_two_search_seeds_share_no_point():

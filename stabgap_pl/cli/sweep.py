@@ -1,5 +1,6 @@
 """`stabgap sweep`: a grid or a search, over seeds."""
 
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ def _parser() -> CommandParser:
     add("--seeds", type=int, metavar="N", help="seeds for each setting, in place of the file's")
     add("--sample", type=int, metavar="N", help="run a seeded random sample of N settings of the grid")
     add("--only-grid", type=int, metavar="N", help="run only the Nth of the file's joined grids, counting from 1")
+    add("--only-part", metavar="NAME", help="run only this one of the file's parts")
     add("--rerun-best", type=int, metavar="N", help="run the N best settings again on fresh seeds; 0 for none")
     add("--rerun-seeds", type=int, metavar="N", help="how many fresh seeds (default: 20)")
     add("--rank-by", metavar="METRIC", help="default: smoothed_objective")
@@ -36,20 +38,33 @@ def sweep(args: list[str]) -> int:
     if given.scheduler and given.workers is not None:
         raise InputError("--workers counts local processes; with --scheduler the cluster decides.")
     from stabgap_pl.storage.sweeps import SweepFolder
-    from stabgap_pl.sweep.driver import dry_run, run_sweep
+    from stabgap_pl.sweep.driver import check_sweep, dry_run, run_sweep
     from stabgap_pl.sweep.executors import dask_workers, local_workers
+    from stabgap_pl.sweep.parts import read_parts
     from stabgap_pl.sweep.runner import Engine
     from stabgap_pl.sweep.spec import SweepSpec
 
     changes = _without_none(seeds=given.seeds, sample=given.sample, rank_by=given.rank_by)
     rerun = _without_none(best=given.rerun_best, seeds=given.rerun_seeds)
-    spec = SweepSpec(given.config, changes, rerun, given.threads, given.only_grid)
+    specs = {
+        name: SweepSpec(given.config, content | changes, rerun, given.threads, given.only_grid)
+        for name, content in read_parts(given.config, given.only_part).items()
+    }
     if given.scheduler:
         workers = dask_workers(given.scheduler)
     else:
-        workers = local_workers(given.workers, spec.threads, spec.runs, spec.accelerators)
-    action = dry_run if given.dry_run else run_sweep
-    return action(spec, SweepFolder(given.out), workers, Engine(given.engine, given.stack_size))
+        threads, runs = max(spec.threads for spec in specs.values()), max(spec.runs for spec in specs.values())
+        accelerators = {one for spec in specs.values() for one in spec.accelerators}
+        workers = local_workers(given.workers, threads, runs, accelerators)
+    action, engine, codes = dry_run if given.dry_run else run_sweep, Engine(given.engine, given.stack_size), []
+    with closing(workers):
+        for name, spec in [*specs.items()][1:]:  # so that a mistake does not show only after hours
+            check_sweep(spec, SweepFolder(given.out / name), workers, engine)
+        for name, spec in specs.items():
+            if name:
+                print(f"\nPart {name}", flush=True)
+            codes.append(action(spec, SweepFolder(given.out / name), workers, engine))
+    return max(codes)
 
 
 def _without_none(**values: Any) -> dict[str, Any]:

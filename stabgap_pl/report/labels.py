@@ -13,6 +13,7 @@ from stabgap_pl.report.groups import Group
 from stabgap_pl.storage.configs import CONFIG_SUFFIXES
 from stabgap_pl.storage.files import LOGS_FOLDER
 from stabgap_pl.storage.identity import CONTENT_OF, canonical
+from stabgap_pl.storage.sweeps import ROW_KEY
 
 FOLDER_KEY = "folder"
 
@@ -26,7 +27,8 @@ def label_apart(groups: Sequence[Group]) -> None:
         return group.source, group.stage == "rerun", group.label
 
     for group in groups:
-        group.label = describe_values(group.values) or group.source
+        name = group.values.get(ROW_KEY) if group.stage == "grid" else None
+        group.label = name or describe_values(group.values) or group.source
     counts, numbers = Counter(map(alike, groups)), Counter[tuple[str, bool, str]]()
     for group in groups:
         if counts[alike(group)] > 1 and group.values:
@@ -119,7 +121,7 @@ def describe_values(values: Values) -> str:
 def _describe_pair(name: str, key: str, value: Any) -> str:
     if key == "base" and str(value).endswith(CONFIG_SUFFIXES):
         return Path(value).stem
-    return str(value) if key == FOLDER_KEY else f"{name}={describe_value(value, key)}"
+    return str(value) if key in (FOLDER_KEY, ROW_KEY) else f"{name}={describe_value(value, key)}"
 
 
 def describe_value(value: Any, key: str = "") -> str:

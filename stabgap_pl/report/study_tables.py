@@ -9,10 +9,11 @@ from stabgap_pl.metrics.registry import RUN_METRICS
 from stabgap_pl.report.cells import Cell, digits_of, metric_cell
 from stabgap_pl.report.differences import headline_metrics
 from stabgap_pl.report.groups import Group, left_out, ranked
-from stabgap_pl.report.labels import describe_value
+from stabgap_pl.report.labels import describe_value, describe_values
 from stabgap_pl.report.mean_curves import EARLY_STEPS
 from stabgap_pl.report.study import Study
 from stabgap_pl.report.table import Table
+from stabgap_pl.storage.sweeps import ROW_KEY
 
 Columns = dict[str, tuple[str, Callable[[Group], Cell]]]  # by CSV name: the caption, and each setting's cell
 
@@ -29,6 +30,16 @@ def overview(study: Study) -> Table:
     return _table(study, "overview", "Overview", note, columns, ranked(study.shown, study.rank_by))
 
 
+def comparison(study: Study) -> Table:
+    """Empty unless a sweep has named its rows."""
+    groups = ranked(study.shown, study.rank_by) if any(ROW_KEY in group.values for group in study.shown) else []
+    accuracy, height, _, *speed = headline_metrics(study)
+    columns = _metrics(study, [accuracy, height]) | _noise_floor(study) | _metrics(study, speed)
+    values = {group: describe_values({k: v for k, v in group.values.items() if k != ROW_KEY}) for group in groups}
+    note = f"Best first by {study.rank_by}. A row with several settings has the one that did best in its trials."
+    return _table(study, "comparison", "The rows of the comparison", note, columns, groups, values)
+
+
 def heights(study: Study) -> Table:
     def height(index: int, group: Group) -> Cell:
         if (means := study.means.get(group)) is None:
@@ -36,16 +47,12 @@ def heights(study: Study) -> Table:
         mark = "≥ " if means.strides[index] > 1 else "≈ " if group.is_estimate else ""
         return Cell(means.heights[index], digits_of(study.measure), bound=mark)
 
-    def mean_of_gaps(name: str, factor: int, digits: int, group: Group) -> Cell:
-        per_run = ([gap[name] for gap in run.metrics["gaps"]] for run in group.finished)
-        return Cell([factor * fmean(own) if own and None not in own else None for own in per_run], digits)
-
     columns: Columns = {
         f"mean_height_first_{EARLY_STEPS}": (f"height, first {EARLY_STEPS} steps", partial(height, 0)),
         "mean_height_whole_task": ("height, whole task", partial(height, 1)),
         **_metrics(study, _PARTS_OF_A_HEIGHT),
-        "mean_noise_floor": ("noise floor", partial(mean_of_gaps, "noise_floor", 1, digits_of(study.measure))),
-        "percent_within_noise": ("% within noise", partial(mean_of_gaps, "within_noise", 100, 0)),
+        **_noise_floor(study),
+        "percent_within_noise": ("% within noise", partial(_mean_of_gaps, "within_noise", 100, 0)),
     }
     note = (
         "Means over each run's gaps. The lasting drop is still there when the new task ends, and the transient one "
@@ -101,17 +108,36 @@ def _metrics(study: Study, names: Iterable[str]) -> Columns:
     }
 
 
-def _table(study: Study, name: str, title: str, note: str, columns: Columns, groups: list[Group]) -> Table:
+def _noise_floor(study: Study) -> Columns:
+    return {"mean_noise_floor": ("noise floor", partial(_mean_of_gaps, "noise_floor", 1, digits_of(study.measure)))}
+
+
+def _mean_of_gaps(name: str, factor: int, digits: int, group: Group) -> Cell:
+    per_run = ([gap[name] for gap in run.metrics["gaps"]] for run in group.finished)
+    return Cell([factor * fmean(own) if own and None not in own else None for own in per_run], digits)
+
+
+def _table(
+    study: Study,
+    name: str,
+    title: str,
+    note: str,
+    columns: Columns,
+    groups: list[Group],
+    values: dict[Group, str] | None = None,
+) -> Table:
     is_evaluated_alike = len({*study.evaluations.values()} - {""}) <= 1
-    shows_evaluation = name == "overview" and not is_evaluated_alike
+    shows_evaluation = name in ("overview", "comparison") and not is_evaluated_alike
     rows, records = [], []
     for group in groups:
         cells = {key: cell(group) for key, (_, cell) in columns.items()}
         counts = {"runs": len(group.finished), "left out": left_out(group.runs)}
         counts |= {"evaluated on": study.evaluations[group]} if shows_evaluation else {}
-        rows.append([study.names[group], *(cell.text for cell in cells.values()), *map(str, counts.values())])
+        texts = {"setting": study.names[group]} | ({"values": values[group]} if values else {})
+        rows.append([*texts.values(), *(cell.text for cell in cells.values()), *map(str, counts.values())])
         numbers = {column: number for key, cell in cells.items() for column, number in cell.numbers(key).items()}
         how = {"max_spacing": group.max_spacing, "forward_share": group.forward_share}
-        records.append({"setting": study.names[group], **numbers, **how, **counts})
-    headers = ["setting", *(caption for caption, _ in columns.values()), "runs", "left out"]
-    return Table(headers + ["evaluated on"] * shows_evaluation, rows, name, title, note, records=records)
+        records.append({**texts, **numbers, **how, **counts})
+    first = ["setting", "values"] if values else ["setting"]
+    headers = [*first, *(caption for caption, _ in columns.values()), "runs", "left out"]
+    return Table(headers + ["evaluated on"] * shows_evaluation, rows, name, title, note, len(first), records)

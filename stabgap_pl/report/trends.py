@@ -20,6 +20,7 @@ from stabgap_pl.report.labels import short_key
 from stabgap_pl.report.plots import style
 from stabgap_pl.report.plots.seeds import draw_trend
 from stabgap_pl.report.study import Study
+from stabgap_pl.storage.sweeps import ROW_KEY
 
 _MOST_TRENDS = 10
 
@@ -46,7 +47,7 @@ def _swept_numbers(groups: list[Group]) -> Iterator[tuple[str, ByValue]]:
     if any(type(value) not in (int, float) or key == REPEAT_KEY for key, value in unswept):
         return iter(())
     by_key: defaultdict[str, dict[float, list[Group]]] = defaultdict(dict)
-    for group in groups:
+    for group in (group for group in groups if ROW_KEY not in group.values):  # rows differ in more than a number
         for key, value in group.values.items():
             if type(value) in (int, float) and group.finished and group.stage != "rerun":
                 by_key[key].setdefault(value, []).append(group)

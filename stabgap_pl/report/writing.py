@@ -56,7 +56,7 @@ def write_report(study: Study, folder: Path, title: str) -> str:
         tables(overview, study_tables.all_settings(study))
         sections = [
             *pictures(main_pictures[:1]),
-            *tables(differences_table(study, findings)),
+            *tables(study_tables.comparison(study), differences_table(study, findings)),
             *pictures(trade_off_pictures(study), main_pictures[1:]),
             *tables(study_tables.heights(study), height, study_tables.stability(study)),
             *pictures(overview_pictures(study), trend_pictures(study)),

@@ -19,6 +19,8 @@ from stabgap_pl.storage.schemas import Manifest
 MANIFEST_FILE = "sweep.json"
 RESULTS_FILE = "results.csv"
 LOCK_FILE = ".lock"
+TUNING_FOLDER = ".tuning"  # a report skips it, since trials are scored on other images
+ROW_KEY = "row name"  # among a setting's values, its name in a comparison
 _OWN_COLUMNS = ("seed", "stage", *RUN_METRICS, "max_spacing", "forward_share", "engine", "run")
 
 

@@ -1,21 +1,33 @@
-"""What a sweep prints when it ends."""
+"""What a sweep says when it ends."""
 
 import textwrap
 from itertools import product
 
+from stabgap_pl.errors import InputError
 from stabgap_pl.metrics.curves import Measure
 from stabgap_pl.metrics.registry import RUN_METRICS
 from stabgap_pl.report.cells import BOUND_NOTE, ESTIMATE_NOTE, metric_cell
-from stabgap_pl.report.groups import Group, by_metric, left_out, ranked
+from stabgap_pl.report.groups import Group, by_metric, can_rank, left_out, ranked
 from stabgap_pl.report.labels import label_apart
 from stabgap_pl.report.table import TERMINAL_WIDTH, Table
 from stabgap_pl.storage.escaping import for_shell, printable
-from stabgap_pl.storage.sweeps import RESULTS_FILE, SweepFolder
+from stabgap_pl.storage.sweeps import RESULTS_FILE, ROW_KEY, SweepFolder
 from stabgap_pl.sweep.effects import keys_that_changed_nothing
 
 _MOST_SETTINGS_PRINTED = 15
 _LINES_OF_AN_ERROR = 4
 _TITLES = {"grid": "Settings", "search": "Trials", "rerun": "The best settings again, on fresh seeds"}
+
+
+def require_ranking(groups: list[Group], rank_by: str, folder: SweepFolder, needs_a_best: bool) -> None:
+    if not can_rank(groups, rank_by):
+        row = f" of {groups[0].values[ROW_KEY]}" if needs_a_best and ROW_KEY in groups[0].values else ""
+        raise InputError(
+            f"No setting{row} has {rank_by} in all its runs, so none is best. The runs are kept in "
+            f"{folder.path / RESULTS_FILE}; run the sweep again with another --rank-by."
+        )
+    if len(by_metric(groups)) > 1 and needs_a_best:
+        raise InputError("The settings measure different metrics, so none is best. Sweep each metric apart.")
 
 
 def print_outcome(groups: list[Group], rank_by: str, folder: SweepFolder) -> None:

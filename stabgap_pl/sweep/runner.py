@@ -47,7 +47,7 @@ class Runner:
     def __init__(
         self, folder: SweepFolder, workers: Workers, engine: Engine, rank_by: str, progress: "tqdm[Any]"
     ) -> None:
-        self.workers, self._folder, self._engine, self._rank_by = workers, folder, engine, rank_by
+        self.workers, self.folder, self._engine, self._rank_by = workers, folder, engine, rank_by
         self._progress, self._stored = progress, folder.run_names()
         manifest = folder.read_manifest() or Manifest(rank_by=rank_by, settings=[])
         self.earlier, self.trials = manifest["settings"], manifest.get("trials", {})
@@ -89,7 +89,7 @@ class Runner:
         groups, missing = self.enlist(settings, seeds, stage)
         self._progress.total = (self._progress.total or 0) - (len(settings) * len(seeds) - len(missing))
         while self._errors:
-            self._folder.save_error(*self._errors.popitem())
+            self.folder.save_error(*self._errors.popitem())
         results = self._write()
         if missing:
             self._progress.refresh()
@@ -120,9 +120,9 @@ class Runner:
                 "finished runs are kept. Run the sweep again: it continues if that is undone, and else starts anew."
             )
         if outcome.identity is None:
-            self._folder.save_error(name, str(outcome.error))
+            self.folder.save_error(name, str(outcome.error))
         elif (name := _run_name(self._name(outcome.identity), job.seed)) not in self._stored:
-            self._folder.save_run(name, outcome.files)
+            self.folder.save_run(name, outcome.files)
             self._stored.add(name)
         missing.group.runs[missing.position] = run = self._read(name, job.seed)
         if name != job.name:  # another kind of machine took it
@@ -145,7 +145,7 @@ class Runner:
         """Earlier releases named runs by another rule, so these are found by what their files say that they are."""
         examples, names = {run.partition("-")[0]: run for run in sorted(self._stored)}, dict[str, list[str]]()
         for name, example in examples.items():
-            run = Run.read(self._folder.run_folder(example))
+            run = Run.read(self.folder.run_folder(example))
             if run and run.metrics and not run.metrics.get("setting"):
                 metrics = with_setting(run.folder, run.metrics)
                 if metrics.get("setting"):
@@ -153,7 +153,7 @@ class Runner:
         return names
 
     def _read(self, name: str, seed: int) -> Run:
-        run = sweep_run(self._folder, name, seed)
+        run = sweep_run(self.folder, name, seed)
         if run.status == "finished":
             run.metrics = with_results(run.folder, run.metrics)
         return run
@@ -164,7 +164,7 @@ class Runner:
             for one in self.groups
         ]
         stored = self.checker.stored
-        self._folder.write_manifest(
+        self.folder.write_manifest(
             Manifest(rank_by=self._rank_by, settings=settings, trials=self.trials, checked=stored)
         )
 
@@ -172,7 +172,7 @@ class Runner:
         self._write_manifest()
         keys = list(dict.fromkeys(key for group in self.groups for key in group.values))
         rows = (_result_row(group, run) for group in self.groups for run in group.finished)
-        return ResultsWriter(self._folder, keys, rows)
+        return ResultsWriter(self.folder, keys, rows)
 
 
 def _run_name(name: str, seed: int) -> str:

@@ -15,7 +15,7 @@ def probe_settings(spec: SweepSpec, search: Search) -> list[Setting]:
     """Every choice and both ends of every range, with the other keys in the middle of theirs."""
     middle = {key: _middle(values) for key, values in search.ranges.items()}
     ends = {key: v if isinstance(v, list) else [v["low"], v["high"]] for key, v in search.ranges.items()}
-    return [spec.setting(middle | {key: value}) for key, values in ends.items() for value in values]
+    return [spec.setting(middle | {key: value}, is_trial=True) for key, values in ends.items() for value in values]
 
 
 def run_search(spec: SweepSpec, search: Search, runner: Runner) -> None:
@@ -30,7 +30,7 @@ def run_search(spec: SweepSpec, search: Search, runner: Runner) -> None:
     study = optuna.create_study(direction="maximize")
 
     def run(batch: list[dict[str, Any]]) -> None:
-        settings = [spec.setting(_values(search, point)) for point in batch]
+        settings = [spec.setting(_values(search, point), is_trial=True) for point in batch]
         # A combination that is invalid is recorded as failed.
         for point, group in zip(batch, runner.run(settings, spec.seeds, "search"), strict=True):
             value = _trial_value(group, spec.rank_by)

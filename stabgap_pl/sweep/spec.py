@@ -11,19 +11,27 @@ from stabgap_pl.errors import InputError
 from stabgap_pl.limits import MAX_SWEEP_RUNS, check_count
 from stabgap_pl.metrics.registry import DEFAULT_RANKING, RUN_METRICS
 from stabgap_pl.storage.configs import checked_section, flatten, read_config, with_named_configs
+from stabgap_pl.storage.sweeps import ROW_KEY
 from stabgap_pl.sweep.search_space import Search
 from stabgap_pl.sweep.settings import Function, Setting
 
-_KEYS = ("function", "base", "set", "seeds", "grid", "sample", "sample_seed", "search", "rank_by", "rerun")
+KEYS = (
+    *("function", "base", "set", "seeds", "rank_by"),
+    *("grid", "sample", "sample_seed", "search", "rerun", "compare", "tuning"),
+)
 _NOT_SWEPT = {"seed_everything": "use `seeds`", "threads": "use --threads", "ckpt_path": "runs start from scratch"}
 _ACCELERATOR = "trainer.accelerator"
 _HOLDOUT = "data.holdout"
-_SEARCH_HOLDOUT = 0.1
+_TRIAL_HOLDOUT = 0.1
 _FIRST_FRESH_SEED = 1000
 
 
 class SweepSpec:
-    """A checked sweep file. `changes` replace its top-level keys, and `rerun` those of its rerun section."""
+    """A checked sweep. `path` is its file, and `rerun` replaces keys of its rerun section.
+
+    Attributes:
+        rows: Each name in `compare`, with its number of settings. Several are tried on `tuning_seeds`.
+    """
 
     rerun_best: int
     rerun_seeds: list[int]
@@ -31,13 +39,13 @@ class SweepSpec:
     def __init__(
         self,
         path: Path,
-        changes: dict[str, Any],
+        content: dict[str, Any],
         rerun: dict[str, Any],
         threads: int | None,
         only_grid: int | None = None,
     ) -> None:
         self.path = path
-        content = checked_section(read_config(path) | changes, str(path), _KEYS)
+        content = checked_section(content, str(path), KEYS)
         self._bases: dict[str, dict[str, Any]] = {}
         self._files: dict[tuple[str, str], Any] = {}
         self._base = content.get("base")
@@ -55,12 +63,13 @@ class SweepSpec:
         if self.search and content.keys() & {"grid", "sample"}:
             raise InputError("A sweep has either a `search` or a `grid`; `set` fixes values for a search.")
         self._grids, self._other_grids = self._read_grids(content.get("grid", {})), list[dict[str, list[Any]]]()
+        self._read_comparison(content)
         if only_grid is not None:
             count = len(self._grids) if "grid" in content else 0
             if not 1 <= only_grid <= count:
                 raise InputError(f"--only-grid {only_grid} is not one of the {count} grids in {path}.")
             self._other_grids, self._grids = self._grids, [self._grids.pop(only_grid - 1)]
-        self.grid_size = sum(math.prod(map(len, grid.values())) for grid in self._grids)
+        self.grid_size = _size(self._grids)
         self._sample, self._sample_seed = content.get("sample"), content.get("sample_seed", 0)
         if self._sample is not None:
             check_count("sample", self._sample)
@@ -68,7 +77,8 @@ class SweepSpec:
             check_count("The number of settings to sample from", self.grid_size, most=sys.maxsize)
         self.size: int = self.search.trials if self.search else min(self.grid_size, self._sample or self.grid_size)
         self.rerun_best = min(self.rerun_best, self.size)
-        self.runs = self.size * len(self.seeds) + self.rerun_best * len(self.rerun_seeds)
+        self.runs = (len(self.rows) or self.size) * len(self.seeds) + self.rerun_best * len(self.rerun_seeds)
+        self.runs += sum(count for count in self.rows.values() if count > 1) * len(self.tuning_seeds)
         if self.runs > MAX_SWEEP_RUNS:
             raise InputError(f"This sweep has {self.runs:,} runs; the limit is {MAX_SWEEP_RUNS:,}. Try --sample N.")
 
@@ -105,23 +115,25 @@ class SweepSpec:
             chosen.add(draw.randrange(self.grid_size))
         return [self.setting(self._point(index)) for index in sorted(chosen)]
 
-    def setting(self, values: dict[str, Any], is_rerun: bool = False) -> Setting:
+    def setting(self, values: dict[str, Any], is_trial: bool = False) -> Setting:
+        """A trial is run to choose a setting, and so is scored on held-out images."""
         base = self._read_base(values.get("base", self._base))
-        swept = {key: value for key, value in values.items() if key != "base"}
+        swept = {key: value for key, value in values.items() if key not in ("base", ROW_KEY)}
         spelled_out = {key.replace(".init_args", "") for key in flatten(swept)}
-        given = {key: value for key, value in self._fixed.items() if key.replace(".init_args", "") not in spelled_out}
+        fixed = self._fixed | (self._fixed_in_trials if is_trial else {})
+        given = {key: value for key, value in fixed.items() if key.replace(".init_args", "") not in spelled_out}
         # A section or a class comes before the keys within it, which it would otherwise replace.
         in_order = sorted((given | swept).items(), key=lambda item: _depth(item[0]))
         if self._function is not None:
             return Setting(base, dict(in_order), values, self._function)
         overrides = {key: self._named(key, value) for key, value in in_order}
         plain, defaults = Setting(base, overrides, values), dict[str, Any]()
-        merged, is_search = plain.merged(), self.search and not is_rerun and not plain.names("data")
+        merged = plain.merged()
         if "eval.seen_only" not in merged:
             defaults["eval.seen_only"] = True  # no metric reads a task before it arrives
-        # A base may be a run's own config.yaml, which spells out a holdout of 0 that nobody chose for a search.
-        if is_search and _HOLDOUT not in flatten(overrides) and not merged.get(_HOLDOUT):
-            defaults[_HOLDOUT] = _SEARCH_HOLDOUT
+        # A base may be a run's own config.yaml, which spells out a holdout of 0 that nobody chose for a trial.
+        if is_trial and not plain.names("data") and _HOLDOUT not in flatten(overrides) and not merged.get(_HOLDOUT):
+            defaults[_HOLDOUT] = _TRIAL_HOLDOUT
         return Setting(base, overrides | defaults | {"threads": self.threads}, values)
 
     def _named(self, key: str, value: Any) -> Any:
@@ -163,6 +175,7 @@ class SweepSpec:
         overrides, refused = flatten(content, 1 if self._is_function else depth), _NOT_SWEPT
         if self._is_function:
             refused = {"seed": "use `seeds`, and the function is given each"}
+        refused = refused | {ROW_KEY: "name the rows with `compare`"}
         for key in overrides.keys() & refused.keys():
             raise InputError(f"{key} cannot be in `{name}`: {refused[key]}.")
         return overrides
@@ -185,9 +198,36 @@ class SweepSpec:
     def _read_rerun(self, rerun: dict[str, Any]) -> None:
         self.rerun_best = rerun.get("best", 1 if rerun else 0)
         check_count("rerun.best", self.rerun_best, least=0)
-        self.rerun_seeds = _seeds(rerun.get("seeds", 20), "rerun.seeds", max(_FIRST_FRESH_SEED, max(self.seeds) + 1))
-        if shared := {*self.rerun_seeds} & {*self.seeds}:
-            raise InputError(f"rerun.seeds must be fresh, but seed {min(shared)} is among `seeds` too.")
+        self.rerun_seeds = self._fresh_seeds(rerun.get("seeds", 20), "rerun.seeds")
+
+    def _read_comparison(self, content: dict[str, Any]) -> None:
+        rows, tuning = content.get("compare"), checked_section(content.get("tuning", {}), "tuning", ("seeds", "set"))
+        self.rows: dict[str, int] = {}
+        self.tuning_seeds = self._fresh_seeds(tuning.get("seeds", 1), "tuning.seeds")
+        self._fixed_in_trials = self._overrides(tuning.get("set", {}), "tuning.set")
+        if rows is None:
+            if tuning:
+                raise InputError("`tuning` is for the rows of `compare`, and this sweep has none.")
+            return
+        if content.keys() & {"grid", "sample", "search"} or self.rerun_best:
+            raise InputError("A sweep with `compare` has no grid, sample, search or rerun: each row has its own grid.")
+        if not isinstance(rows, dict) or not rows or not all(isinstance(name, str) and name.strip() for name in rows):
+            raise InputError("`compare` must map names to grids, as in `Replay: {model.method: ER}`.")
+        self._grids = []
+        for name, row in rows.items():
+            grids = self._read_grids({} if row is None else row)
+            self.rows[name] = _size(grids)
+            self._grids += [{ROW_KEY: [name]} | grid for grid in grids]
+
+    def _fresh_seeds(self, content: Any, name: str) -> list[int]:
+        seeds = _seeds(content, name, max(_FIRST_FRESH_SEED, max(self.seeds) + 1))
+        if shared := {*seeds} & {*self.seeds}:
+            raise InputError(f"{name} must be fresh, but seed {min(shared)} is among `seeds` too.")
+        return seeds
+
+
+def _size(grids: list[dict[str, list[Any]]]) -> int:
+    return sum(math.prod(map(len, grid.values())) for grid in grids)
 
 
 def _depth(key: str) -> int:

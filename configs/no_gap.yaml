@@ -1,4 +1,5 @@
 # Almost no gap in the weights being trained, and no lag: the thesis's network, data, steps and batches.
+# For tasks of another length, scale `steps`, `total_iters` and `milestones` with it.
 seed_everything: 0
 model:
   method:

@@ -56,6 +56,37 @@ def test_the_copy_leaves_the_network_and_the_random_numbers_alone():
         torch.testing.assert_close(one.state_dict(), before)
 
 
+def test_a_module_that_holds_its_anchoring_and_a_loss_is_copied_once():
+    network = linear([1])
+    network.anchoring, network.losses = Anchoring(), [network(ONES).sum()]
+    for _ in range(2):
+        network.anchoring.freeze(network)
+    assert network.anchoring.anchor.anchoring.anchor is None
+
+
+def test_the_copy_follows_a_cast_of_the_network():
+    network, method = linear([1]), Anchoring()
+    method.freeze(network)
+    assert method.penalty(network.double()(ONES.double()) + 2, ONES.double(), step=0) == 4
+
+
+@pytest.mark.parametrize("mask", [-torch.inf, -1e9, -1e4])
+def test_masked_logits_do_not_count(mask):
+    method, logits = Anchoring(), torch.tensor([[3.0, 1, mask]], requires_grad=True)
+    method.freeze(nn.Identity())
+    (penalty := method.penalty(logits, torch.tensor([[0, mask, mask]]), step=0)).backward()
+    assert (penalty.item(), logits.grad.tolist()) == (3, [[2, 0, 0]])
+
+
+def test_its_state_goes_through_a_checkpoint_of_weights_only():
+    method, resumed = Anchoring(steps=4), Anchoring(steps=4)
+    method.freeze(linear([3]))
+    method.penalty(ONES, ONES, step=10)
+    torch.save(method.state_dict(), "state.pt")
+    resumed.load_state_dict(torch.load("state.pt", weights_only=True), linear([0]))
+    assert resumed.penalty(ONES, ONES, step=11) == 0.75 * 4
+
+
 def test_mistakes_in_a_loop_of_ones_own_are_refused():
     method = Anchoring()
     assert method.penalty(ONES[:0], ONES[:0], step=7) == 0

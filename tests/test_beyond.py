@@ -10,12 +10,14 @@ import pytest
 import torch
 import torchvision
 from PIL import Image
-from pytorch_optimizer import SOAP
+from pytorch_optimizer import SOAP, Lookahead
 from torch.optim import lr_scheduler as lrs
 
 from stabgap_pl import SchedulerResetCallback
 from stabgap_pl.cli.main import main
+from stabgap_pl.core.optimizer_reset import remember_optimizer, restart_optimizer
 from stabgap_pl.data.sources import load_images
+from stabgap_pl.errors import InputError
 from tests.models import TaskPerEpoch, trainer
 from tests.runs import CONFIGS, assert_same_run, curves, error_of, fit, metrics, resume
 
@@ -121,6 +123,21 @@ def test_resetting_the_optimizers_state_equals_a_new_optimizer(kind):
     for _ in range(2):
         trainer().fit(renewed)
     assert torch.equal(reset.network[0].weight, renewed.network[0].weight)
+
+
+def test_a_group_that_was_added_later_is_reset_too():
+    first, later = torch.ones(2, requires_grad=True), torch.ones(2, requires_grad=True)
+    remember_optimizer(optimizer := SOAP([{"params": [first], "name": "body"}]))
+    optimizer.add_param_group({"params": [later], "name": "head"})
+    (first + later).sum().backward()
+    optimizer.step()
+    restart_optimizer(optimizer)
+    assert [(group["name"], group.get("step")) for group in optimizer.param_groups] == [("body", None), ("head", None)]
+
+
+def test_an_optimizer_that_wraps_another_cannot_be_reset():
+    with pytest.raises(InputError, match="cannot reset Lookahead"):
+        remember_optimizer(Lookahead(torch.optim.SGD([torch.ones(2, requires_grad=True)])))
 
 
 def test_a_network_in_the_working_folder_gets_its_sizes_from_the_data():

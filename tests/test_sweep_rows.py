@@ -41,7 +41,7 @@ def test_each_row_is_tuned_on_held_out_images_and_its_best_runs_on_the_test_set(
     assert not Path("report/tables/left_out.csv").exists()
 
     write(
-        compare=ROWS | {"Base": None}, seeds=2, rank_by="mean_final_accuracy", tuning={"set": {"eval.every_n_steps": 2}}
+        compare=ROWS | {"Base": {}}, seeds=2, rank_by="mean_final_accuracy", tuning={"set": {"eval.every_n_steps": 2}}
     )
     assert sweep()["row name"].unique().tolist() == ["Plain", "Mine", "Base"]
     assert len(trained) == 3 + 4 + 2
@@ -70,6 +70,19 @@ def test_parts_share_the_files_keys_and_get_a_folder_each(trained):
     assert sizes == {"a": {(16, 5)}, "b": {(8, 5)}}
 
 
+def test_a_part_may_drop_a_row_or_replace_a_class():
+    sgd, adam = ({"model.optimizer": {"class_path": name}} for name in ("SGD", "Adam"))
+    write(set=sgd | {LR: 0.3}, compare=ROWS, parts={10: {"set": adam, "compare": {"Mine": None}}})
+    part = read_parts(Path("sweep.yaml"))["10"]
+    assert (part["set"], [*part["compare"]]) == ({"model.optimizer.class_path": "Adam"}, ["Plain"])
+
+
+def test_a_scripts_trials_keep_the_keys_that_tuning_does_not_set():
+    content = {"function": "train.main", "set": {"data": {"name": "a", "split": "test"}}, "compare": {"A": {}}}
+    spec = SweepSpec(Path("sweep.yaml"), content | {"tuning": {"set": {"data": {"split": "val"}}}}, {}, None)
+    assert spec.setting({"row name": "A"}, is_trial=True).for_function() == {"data": {"name": "a", "split": "val"}}
+
+
 def test_a_dry_run_counts_trials_and_rows(capsys):
     write(compare=ROWS, seeds=2, tuning={"seeds": 2})
     assert main([*COMMAND, "--dry-run"]) == 0
@@ -87,11 +100,15 @@ def test_a_dry_run_counts_trials_and_rows(capsys):
         ({"compare": ROWS, "tuning": {"seeds": [0]}}, "tuning.seeds must be fresh"),
         ({"compare": ROWS, "tuning": {"set": {"eval.every_n_steps": 0}}}, "every_n_steps"),
         ({"compare": {"A": {LR: [0.1, 0.2]}, "B": {}}}, "A and B have a setting in common"),
+        ({"compare": {"AGEM": None}}, "`compare.AGEM` must map"),
+        ({"compare": ROWS | {"C": {"base": f"{CONFIGS}/cyclic.yaml", LR: [1, 2]}}}, "no effect in the row C"),
+        ({"compare": ROWS | {"P": {"base": f"{CONFIGS}/beyond/permuted.yaml"}}}, "Plain and P differ in `data`"),
+        ({"compare": ROWS, "tuning": {"set": {"eval.dense_steps": 2}}}, "no effect in the trials"),
         ({"parts": ["a"]}, "must map names to sweeps"),
         ({"parts": {"../a": {}}}, "cannot be called"),
         ({"parts": {"a": {}, "A": {}}}, "cannot be called 'A'"),
         ({"parts": {"a": {"parts": {}}}}, "parts.a has the unknown key"),
-        ({"parts": {"a": {}, "b": {"set": {"data.batch_size": 0}}}}, "batch_size"),
+        ({"parts": {"a": {}, "b": {"set": {"data.batch_size": 0}}}}, "In the part b: "),
     ],
 )
 def test_bad_files_are_refused_before_any_run(trained, capsys, content, cause):

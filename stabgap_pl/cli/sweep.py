@@ -1,6 +1,7 @@
 """`stabgap sweep`: a grid or a search, over seeds."""
 
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -46,10 +47,10 @@ def sweep(args: list[str]) -> int:
 
     changes = _without_none(seeds=given.seeds, sample=given.sample, rank_by=given.rank_by)
     rerun = _without_none(best=given.rerun_best, seeds=given.rerun_seeds)
-    specs = {
-        name: SweepSpec(given.config, content | changes, rerun, given.threads, given.only_grid)
-        for name, content in read_parts(given.config, given.only_part).items()
-    }
+    specs = {}
+    for name, content in read_parts(given.config, given.only_part).items():
+        with _naming_the_part(name):
+            specs[name] = SweepSpec(given.config, content | changes, rerun, given.threads, given.only_grid)
     if given.scheduler:
         workers = dask_workers(given.scheduler)
     else:
@@ -59,12 +60,23 @@ def sweep(args: list[str]) -> int:
     action, engine, codes = dry_run if given.dry_run else run_sweep, Engine(given.engine, given.stack_size), []
     with closing(workers):
         for name, spec in [*specs.items()][1:]:  # so that a mistake does not show only after hours
-            check_sweep(spec, SweepFolder(given.out / name), workers, engine)
+            with _naming_the_part(name):
+                check_sweep(spec, SweepFolder(given.out / name), workers, engine)
         for name, spec in specs.items():
             if name:
                 print(f"\nPart {name}", flush=True)
             codes.append(action(spec, SweepFolder(given.out / name), workers, engine))
     return max(codes)
+
+
+@contextmanager
+def _naming_the_part(name: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        if name:
+            raise InputError(f"In the part {name}: {error}") from error
+        raise
 
 
 def _without_none(**values: Any) -> dict[str, Any]:

@@ -1,6 +1,5 @@
-"""Returning LR schedulers, and optimizers, to their initial state."""
+"""Returning LR schedulers to their initial state."""
 
-import inspect
 from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,12 +9,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau, SequentialLR
 
+from stabgap_pl.core.optimizer_reset import settings_of
 from stabgap_pl.core.torch_internals import chained_parts, lrs_when_built
-
-_SET_BY_SCHEDULERS = {
-    *("lr", "momentum", "betas", "weight_decay"),
-    *("initial_lr", "max_lr", "min_lr", "swa_lr", "base_momentum", "max_momentum"),
-}
 
 
 class _InitialState:
@@ -32,7 +27,7 @@ class _InitialState:
         known, groups = len(self._groups), scheduler.optimizer.param_groups
         if len(groups) == known:
             return
-        settings = _settings_of(scheduler.optimizer)
+        settings = settings_of(scheduler.optimizer)
         self._groups += [deepcopy({key: group[key] for key in settings & group.keys()}) for group in groups[known:]]
         for key, now in scheduler.state_dict().items():  # lists with an entry for each group, such as base_lrs
             initial = self._state.get(key)
@@ -66,9 +61,6 @@ class _History:
 # Kept with the scheduler or optimizer, which may outlive whatever resets it.
 _INITIAL_STATES: WeakKeyDictionary[LRScheduler, _InitialState] = WeakKeyDictionary()
 _HISTORIES: WeakKeyDictionary[Optimizer, _History] = WeakKeyDictionary()
-_INITIAL_OPTIMIZER_STATES: WeakKeyDictionary[Optimizer, tuple[dict[Tensor, Any], list[dict[str, Any]]]] = (
-    WeakKeyDictionary()
-)
 
 
 def remember_scheduler(scheduler: LRScheduler) -> bool:
@@ -92,33 +84,6 @@ def note_lrs(scheduler: LRScheduler) -> None:
 
 def restart_scheduler(scheduler: LRScheduler) -> None:
     _INITIAL_STATES[scheduler].restore(scheduler)
-
-
-def remember_optimizer(optimizer: Optimizer) -> None:
-    if optimizer not in _INITIAL_OPTIMIZER_STATES:  # most start empty; Adagrad does not
-        _INITIAL_OPTIMIZER_STATES[optimizer] = _copied(optimizer.state), deepcopy(_state_in_groups(optimizer))
-
-
-def restart_optimizer(optimizer: Optimizer) -> None:
-    state, groups = _INITIAL_OPTIMIZER_STATES.get(optimizer, ({}, []))
-    optimizer.state.clear()
-    optimizer.state.update(_copied(state))
-    for group, now, initial in zip(optimizer.param_groups, _state_in_groups(optimizer), groups, strict=False):
-        for key in now:
-            del group[key]
-        group.update(deepcopy(initial))
-
-
-def _settings_of(optimizer: Optimizer) -> set[str]:
-    """The keys of its groups that a schedule may change: its arguments, and those that torch's schedulers add."""
-    arguments = {name for kind in type(optimizer).__mro__ for name in inspect.signature(kind.__init__).parameters}  # type: ignore[misc]
-    return arguments - {"params"} | _SET_BY_SCHEDULERS
-
-
-def _state_in_groups(optimizer: Optimizer) -> list[dict[str, Any]]:
-    """Optimizers from outside torch often count their steps beside their settings."""
-    others = _settings_of(optimizer) | {"params"}
-    return [{key: value for key, value in group.items() if key not in others} for group in optimizer.param_groups]
 
 
 def _undo_inheritance(scheduler: LRScheduler, history: _History, initial: _InitialState) -> None:
@@ -160,7 +125,3 @@ def _copied_state(state: dict[str, Any], scheduler: LRScheduler) -> dict[str, An
 
 def _lrs(scheduler: LRScheduler) -> list[float]:
     return [float(group["lr"]) for group in scheduler.optimizer.param_groups]
-
-
-def _copied(state: dict[Tensor, Any]) -> dict[Tensor, Any]:
-    return {parameter: deepcopy(values) for parameter, values in state.items()}

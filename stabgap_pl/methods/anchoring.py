@@ -1,6 +1,5 @@
 """Holding the outputs on old samples in place while a new task arrives."""
 
-from copy import deepcopy
 from typing import Any
 
 import torch
@@ -11,6 +10,9 @@ from stabgap_pl.data.batch import Batch, Task
 from stabgap_pl.errors import InputError
 from stabgap_pl.limits import check_count
 from stabgap_pl.methods.base import Method, checked
+from stabgap_pl.methods.frozen import frozen_copy
+
+_MASKED_BELOW = -9000  # no real logit is that low, and masks are at -1e4 or less
 
 
 class Anchoring(Method):
@@ -41,7 +43,8 @@ class Anchoring(Method):
 
     def freeze(self, network: nn.Module) -> None:
         """Keep a copy of the network as it is now. Call this at each switch, before the new task's first update."""
-        self.anchor, self.first_step = deepcopy(network).eval().requires_grad_(False), None
+        self.anchor, self.first_step = None, None  # first, since the network may hold this very object
+        self.anchor = frozen_copy(network)
 
     def penalty(self, logits: Tensor, *inputs: Any, step: int) -> Tensor:
         """The term to add to your loss. It is 0 for a batch without old samples.
@@ -53,13 +56,14 @@ class Anchoring(Method):
                 `freeze`.
 
         Raises:
-            InputError: If `freeze` was not called for this task, or the copy's outputs have another shape.
+            InputError: If `freeze` was never called, `step` goes back, or the copy's outputs have another shape.
         """
         weight = self._weight(step)
         if not (weight and logits.numel()):
             return logits.new_zeros(())
         if self.anchor is None:
             raise InputError("Anchoring got old samples, but has no copy of the network. Call freeze() at each switch.")
+        _follow(self.anchor, inputs)
         with torch.no_grad():
             held = self.anchor(*inputs)
         if not isinstance(held, Tensor) or held.shape != logits.shape:
@@ -68,7 +72,21 @@ class Anchoring(Method):
                 f"Anchoring got logits of shape {tuple(logits.shape)}, but the frozen copy gives {found}. Pass the "
                 "logits and inputs of the same samples, and only the columns that the network had at the switch."
             )
-        return weight * functional.mse_loss(logits, held)
+        counts = (held > _MASKED_BELOW) & (logits > _MASKED_BELOW)
+        return weight * functional.mse_loss(logits.where(counts, 0), held.where(counts, 0))
+
+    def state_dict(self) -> dict[str, Any]:
+        """For the checkpoint of your own loop."""
+        weights = None if self.anchor is None else self.anchor.state_dict()
+        return {"anchor": weights, "first_step": self.first_step, "last_step": self.last_step}
+
+    def load_state_dict(self, state: dict[str, Any], network: nn.Module) -> None:
+        """`network` gives the copy its layers, and is not changed."""
+        self.anchor = None
+        if state["anchor"] is not None:
+            self.anchor = frozen_copy(network)
+            self.anchor.load_state_dict(state["anchor"])
+        self.first_step, self.last_step = state["first_step"], state["last_step"]
 
     def on_task_start(self, network: nn.Module, task: Task) -> None:
         if task.number > 1:
@@ -91,3 +109,13 @@ class Anchoring(Method):
             )
         self.last_step = step
         return self.strength * max(0.0, 1 - (step - self.first_step) / self.steps)
+
+
+def _follow(anchor: nn.Module, inputs: tuple[Any, ...]) -> None:
+    """A Trainer moves and casts the network when it starts, which may be after the copy was made."""
+    given, weights = next((one for one in inputs if isinstance(one, Tensor)), None), next(anchor.parameters(), None)
+    if given is not None and weights is not None:
+        is_cast = given.is_floating_point() and not torch.is_autocast_enabled(given.device.type)
+        dtype = given.dtype if is_cast else weights.dtype
+        if (weights.device, weights.dtype) != (given.device, dtype):
+            anchor.to(given.device, dtype)

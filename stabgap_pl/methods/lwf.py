@@ -1,7 +1,5 @@
 """Learning without forgetting."""
 
-from copy import deepcopy
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -9,6 +7,7 @@ from torch.nn import functional
 from stabgap_pl.data.batch import Batch, Task
 from stabgap_pl.errors import InputError
 from stabgap_pl.methods.base import Method, checked
+from stabgap_pl.methods.frozen import frozen_copy
 
 
 class LwF(Method):
@@ -32,7 +31,7 @@ class LwF(Method):
         self.heads: dict[tuple[int, ...], Tensor] = {}
 
     def on_task_end(self, network: nn.Module, task: Task) -> None:
-        self.teacher = deepcopy(network).eval().requires_grad_(False)
+        self.teacher = frozen_copy(network)
         self.heads[tuple(task.classes)] = task.ids.new_tensor(task.classes)
 
     def loss(self, network: nn.Module, batch: Batch) -> Tensor:

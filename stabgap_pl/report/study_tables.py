@@ -32,7 +32,8 @@ def overview(study: Study) -> Table:
 
 def comparison(study: Study) -> Table:
     """Empty unless a sweep has named its rows."""
-    groups = ranked(study.shown, study.rank_by) if any(ROW_KEY in group.values for group in study.shown) else []
+    rows = [group for group in study.groups if ROW_KEY in group.values]
+    groups = ranked(dict.fromkeys([*rows, *study.shown]) if rows else [], study.rank_by)
     accuracy, height, _, *speed = headline_metrics(study)
     columns = _metrics(study, [accuracy, height]) | _noise_floor(study) | _metrics(study, speed)
     values = {group: describe_values({k: v for k, v in group.values.items() if k != ROW_KEY}) for group in groups}
@@ -132,7 +133,7 @@ def _table(
     for group in groups:
         cells = {key: cell(group) for key, (_, cell) in columns.items()}
         counts = {"runs": len(group.finished), "left out": left_out(group.runs)}
-        counts |= {"evaluated on": study.evaluations[group]} if shows_evaluation else {}
+        counts |= {"evaluated on": study.evaluations.get(group, "")} if shows_evaluation else {}
         texts = {"setting": study.names[group]} | ({"values": values[group]} if values else {})
         rows.append([*texts.values(), *(cell.text for cell in cells.values()), *map(str, counts.values())])
         numbers = {column: number for key, cell in cells.items() for column, number in cell.numbers(key).items()}

@@ -47,7 +47,7 @@ def trade_off_pictures(study: Study) -> Iterator[Picture]:
     score = f"Final {style.score_label(study.measure).lower()}"
     figure, caption = _draw(study, groups, "mean_final_accuracy", score)
     yield Picture("trade_off", f"Final {study.measure.name} against height", caption, figure)
-    if any(group.signed_mean(_SPEED) is not None for group in groups):
+    if any(np.isfinite(_Point.of(study, group, _SPEED).mean).all() for group in groups):
         figure, caption = _draw(study, groups, _SPEED, "Steps to 90% on a new task")
         yield Picture("learning_speed", "Learning speed against height", caption, figure)
 
@@ -76,6 +76,9 @@ def _draw(study: Study, groups: list[Group], metric: str, label: str) -> tuple[F
         marker = "x" if group.is_unstable else ">" if group.max_spacing > 1 else "o"
         ax.errorbar(height, value, up, across, marker=marker, color=colour, markersize=4.5, elinewidth=0.8)
     ax.margins(0.12)
+    if is_slow.any():  # that line stands for no number
+        low, high = ax.get_ylim()[0], (means[is_slow, 1][0] + 2 * means[~is_slow, 1].max()) / 3
+        ax.set_yticks([tick for tick in ax.get_yticks() if low <= tick <= high])
     names = _names_or_numbers(figure, [study.names[group] for group in named], colours)
     name_points(ax, np.array([places[group] for group in named]).reshape(-1, 2), names, colours)
     remarks = {

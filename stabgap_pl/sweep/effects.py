@@ -13,7 +13,9 @@ from stabgap_pl.sweep.settings import Setting
 _ALSO_IN_THE_IDENTITY = ("gap.", "trainer.accelerator")
 
 
-def refuse_keys_without_effect(settings: Sequence[Setting], answers: Sequence[Checked], fixed: Collection[str]) -> None:
+def refuse_keys_without_effect(
+    settings: Sequence[Setting], answers: Sequence[Checked], fixed: Collection[str], where: str = "this sweep"
+) -> None:
     """Those that have none in any setting. A `fixed` key may well be one that only says how a run is shown."""
     reasons: defaultdict[str, list[str | None]] = defaultdict(list)
     for setting, answer in zip(settings, answers, strict=True):
@@ -21,7 +23,7 @@ def refuse_keys_without_effect(settings: Sequence[Setting], answers: Sequence[Ch
             reasons[key].append(_why_unused(key, setting, answer))
     for key, found in reasons.items():
         if all(found):
-            raise InputError(f"{key} has no effect in this sweep: {found[0]}. Take it out of the sweep file.")
+            raise InputError(f"{key} has no effect in {where}: {found[0]}. Take it out of the sweep file.")
 
 
 def without_unused_keys(settings: Sequence[Setting], checker: Checker) -> list[Setting]:

@@ -101,3 +101,18 @@ def as_arguments(overrides: dict[str, Any]) -> list[str]:
         f"--{key}={value if isinstance(value, str) else json.dumps(value, default=str)}"
         for key, value in overrides.items()
     ]
+
+
+def overlaid(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:
+    """The second's values win, also within mappings. A class that it replaces loses its arguments.
+
+    >>> overlaid({"data": {"name": "a", "split": "test"}}, {"data": {"split": "val"}})
+    {'data': {'name': 'a', 'split': 'val'}}
+    >>> overlaid({"optimizer.class_path": "SGD", "optimizer.init_args.lr": 1}, {"optimizer": "Adam"})
+    {'optimizer': 'Adam'}
+    """
+    before, after = ({str(key).removesuffix(".class_path"): one[key] for key in one} for one in (first, second))
+    replaced = tuple(f"{key}." for key in after if isinstance(before.get(key), str) and before[key] != after[key])
+    kept = {key: value for key, value in first.items() if key in second or not f"{key}.".startswith(replaced)}
+    inner = [key for key, value in second.items() if isinstance(value, dict) and isinstance(kept.get(key), dict)]
+    return kept | second | {key: overlaid(kept[key], second[key]) for key in inner}

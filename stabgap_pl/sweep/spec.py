@@ -13,7 +13,7 @@ from stabgap_pl.metrics.registry import DEFAULT_RANKING, RUN_METRICS
 from stabgap_pl.storage.configs import checked_section, flatten, read_config, with_named_configs
 from stabgap_pl.storage.sweeps import ROW_KEY
 from stabgap_pl.sweep.search_space import Search
-from stabgap_pl.sweep.settings import Function, Setting
+from stabgap_pl.sweep.settings import Function, Setting, overlaid
 
 KEYS = (
     *("function", "base", "set", "seeds", "rank_by"),
@@ -65,6 +65,8 @@ class SweepSpec:
         self._grids, self._other_grids = self._read_grids(content.get("grid", {})), list[dict[str, list[Any]]]()
         self._read_comparison(content)
         if only_grid is not None:
+            if self.rows:
+                raise InputError("--only-grid is for a file with a `grid`. Rows that have been run are not run again.")
             count = len(self._grids) if "grid" in content else 0
             if not 1 <= only_grid <= count:
                 raise InputError(f"--only-grid {only_grid} is not one of the {count} grids in {path}.")
@@ -120,7 +122,7 @@ class SweepSpec:
         base = self._read_base(values.get("base", self._base))
         swept = {key: value for key, value in values.items() if key not in ("base", ROW_KEY)}
         spelled_out = {key.replace(".init_args", "") for key in flatten(swept)}
-        fixed = self._fixed | (self._fixed_in_trials if is_trial else {})
+        fixed = overlaid(self._fixed, self.fixed_in_trials) if is_trial else self._fixed
         given = {key: value for key, value in fixed.items() if key.replace(".init_args", "") not in spelled_out}
         # A section or a class comes before the keys within it, which it would otherwise replace.
         in_order = sorted((given | swept).items(), key=lambda item: _depth(item[0]))
@@ -180,9 +182,9 @@ class SweepSpec:
             raise InputError(f"{key} cannot be in `{name}`: {refused[key]}.")
         return overrides
 
-    def _read_grids(self, content: Any) -> list[dict[str, list[Any]]]:
+    def _read_grids(self, content: Any, name: str = "grid") -> list[dict[str, list[Any]]]:
         grids = [
-            self._overrides(one, "grid") for one in (content if isinstance(content, list) and content else [content])
+            self._overrides(one, name) for one in (content if isinstance(content, list) and content else [content])
         ]
         for key, value in (item for grid in grids for item in grid.items()):
             if self._is_function and isinstance(value, dict):
@@ -204,7 +206,7 @@ class SweepSpec:
         rows, tuning = content.get("compare"), checked_section(content.get("tuning", {}), "tuning", ("seeds", "set"))
         self.rows: dict[str, int] = {}
         self.tuning_seeds = self._fresh_seeds(tuning.get("seeds", 1), "tuning.seeds")
-        self._fixed_in_trials = self._overrides(tuning.get("set", {}), "tuning.set")
+        self.fixed_in_trials = self._overrides(tuning.get("set", {}), "tuning.set")
         if rows is None:
             if tuning:
                 raise InputError("`tuning` is for the rows of `compare`, and this sweep has none.")
@@ -215,7 +217,7 @@ class SweepSpec:
             raise InputError("`compare` must map names to grids, as in `Replay: {model.method: ER}`.")
         self._grids = []
         for name, row in rows.items():
-            grids = self._read_grids({} if row is None else row)
+            grids = self._read_grids(row, f"compare.{name}")
             self.rows[name] = _size(grids)
             self._grids += [{ROW_KEY: [name]} | grid for grid in grids]
 

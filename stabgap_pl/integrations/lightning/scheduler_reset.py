@@ -6,7 +6,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 from torch.optim.lr_scheduler import LRScheduler
 
-from stabgap_pl.core import scheduler_reset
+from stabgap_pl.core import optimizer_reset, scheduler_reset
 from stabgap_pl.integrations.lightning.base import TaskCallback, shared_task_fn
 from stabgap_pl.integrations.lightning.boundaries import TaskBoundaries, TaskFn
 from stabgap_pl.integrations.lightning.host import is_smoke_test
@@ -46,7 +46,7 @@ class SchedulerResetCallback(TaskCallback):
         new = self._remember_schedulers(trainer)
         self._at_start = [] if self._is_resumed else new
         for optimizer in trainer.optimizers if self.optimizer_state else ():
-            scheduler_reset.remember_optimizer(optimizer)
+            optimizer_reset.remember_optimizer(optimizer)
 
     def batch_starts(self, trainer: Trainer, task_begins: bool) -> None:
         self._at_start += self._remember_schedulers(trainer)
@@ -76,7 +76,7 @@ class SchedulerResetCallback(TaskCallback):
             if scheduler not in self._at_start:
                 scheduler_reset.restart_scheduler(scheduler)
         for optimizer in trainer.optimizers if self.optimizer_state else ():
-            scheduler_reset.restart_optimizer(optimizer)
+            optimizer_reset.restart_optimizer(optimizer)
 
     def _remember_schedulers(self, trainer: Trainer) -> list[LRScheduler]:
         return [scheduler for scheduler in _schedulers(trainer) if scheduler_reset.remember_scheduler(scheduler)]

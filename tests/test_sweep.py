@@ -1,7 +1,9 @@
+import math
 import os
 import subprocess
 import sys
 import time
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +14,7 @@ from stabgap_pl.cli.main import main
 from stabgap_pl.experiment.cli import Experiment
 from stabgap_pl.experiment.schedules import Variant
 from stabgap_pl.storage.configs import flatten, read_config
-from stabgap_pl.sweep import stacked
+from stabgap_pl.sweep import jobs, stacked, worker
 from stabgap_pl.sweep.spec import SweepSpec
 from tests.runs import CONFIGS, ROOT, curves, error_of, fit, metrics
 from tests.sweeps import FAULT, LR, SMALL, UNRELIABLE, sweep, write
@@ -101,6 +103,16 @@ def test_a_failed_run_is_recorded_and_retried(capsys):
     Path("raise.now").unlink()
     assert len(sweep()) == 2
     assert not list(Path("out/failed").iterdir())
+
+
+def test_a_worker_lets_go_of_its_finished_runs(monkeypatch):
+    monkeypatch.setattr(jobs, "_collector", type(jobs._collector)())
+    monkeypatch.setattr(jobs, "_SHARE_OF_TIME_FOR_COLLECTING", math.inf)
+    trainers, train = weakref.WeakSet(), worker.train
+    monkeypatch.setattr(worker, "train", lambda experiment: (trainers.add(experiment.trainer), train(experiment)))
+    write(seeds=3)
+    assert len(sweep()) == 3
+    assert len(trainers) <= 1  # the latest may still be referred to
 
 
 def test_samples_are_seeded_and_nested():

@@ -1,6 +1,8 @@
 """What a sweep asks of its workers. Each call imports torch there, so the sweep's own process never has to."""
 
+import gc
 import threading
+import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +15,22 @@ from stabgap_pl.storage.schemas import Environment, Identity, ValidSetting
 from stabgap_pl.sweep.settings import Job, Setting
 
 _ONE_AT_A_TIME = threading.Lock()
+_SHARE_OF_TIME_FOR_COLLECTING = 0.05
+
+
+class _Collector:
+    """A finished run's data hangs in reference cycles, and Python would let dozens of runs pile up."""
+
+    def __init__(self) -> None:
+        self._not_before = 0.0
+
+    def collect(self) -> None:
+        if (start := time.monotonic()) >= self._not_before:
+            gc.collect()
+            self._not_before = start + (time.monotonic() - start) / _SHARE_OF_TIME_FOR_COLLECTING
+
+
+_collector = _Collector()
 
 
 class Machine(TypedDict):
@@ -87,3 +105,4 @@ def _worker(setting: Setting | None = None) -> Iterator[Any]:
         worker = import_module(f"stabgap_pl.sweep.{'function_worker' if setting and setting.function else 'worker'}")
         warnings.simplefilter("ignore")
         yield worker
+        _collector.collect()

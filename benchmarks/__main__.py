@@ -136,6 +136,22 @@ def methods():
     show("Each method against the same in a plain loop", headers, rows)
 
 
+def recipe():
+    whole = [stabgap("fit", f"--config={CONFIGS}/{name}.yaml").seconds for name in ("constant", "no_gap")]
+    row = [*(f"{seconds:.0f}" for seconds in whole), f"{whole[1] / whole[0]:.2f}x"]
+    show("The whole command", ["baseline, s", "no_gap.yaml, s", "ratio"], [row])
+    config = f"--config={CONFIGS}/no_gap.yaml"
+    cases = {
+        "baseline": [],
+        "no_gap.yaml": [config],
+        "no anchoring": [config, "--model.method.strength=0"],
+        "Adam for SOAP": [config, "--model.optimizer=AdamW"],
+    }
+    found = race({name: ("subjects.fit", {"steps": 300, "args": args}) for name, args in cases.items()})
+    rows = ([name, milliseconds(one), f"{one.value / found['baseline'].value:.2f}x"] for name, one in found.items())
+    show("A step of no_gap.yaml, and without its costly parts", ["", "ms", "of the baseline's"], rows)
+
+
 def monitor():
     rows = [[f"{tasks} tasks", f"{call('subjects.many_tasks', tasks=tasks).value:.2f}"] for tasks in (10, 100)]
     show("The metrics at all switches of a run", ["", "seconds"], rows)
@@ -230,7 +246,19 @@ def _processors():
 
 SECTIONS = {
     section.__name__: section
-    for section in (step, networks, interfaces, adaptive, sweep, variants, methods, monitor, extensions, commands)
+    for section in (
+        step,
+        networks,
+        interfaces,
+        adaptive,
+        sweep,
+        variants,
+        methods,
+        recipe,
+        monitor,
+        extensions,
+        commands,
+    )
 }
 
 if __name__ == "__main__":

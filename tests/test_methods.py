@@ -1,6 +1,7 @@
 """Each baseline against its paper's equation, on values worked out by hand."""
 
 import math
+from dataclasses import replace
 from math import exp, log
 
 import pytest
@@ -143,7 +144,7 @@ def test_at_strength_0_each_is_plain_training(name, arguments, replay):
 @pytest.mark.parametrize("old", [0, 1])
 def test_a_batch_of_only_new_or_only_old_samples_gives_finite_gradients(kind, old):
     network, method = linear([1], [2]), kind(0.5)
-    method.on_task_start(network, task(ids=[0, 1]))
+    method.on_task_start(network, replace(task(ids=[0, 1]), number=2))
     only = batch([[1.0], [2]], [0, 1], [old, old])
     (loss := method.loss(network, only)).backward()
     method.after_backward(network, only)

@@ -4,6 +4,7 @@ import shlex
 import subprocess
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import pandas as pd
 import pytest
@@ -72,8 +73,8 @@ def test_pooling_takes_one_value_from_each_seed_that_has_every_lr():
 )
 def test_what_make_reproduce_asks_for(setting, runs, monkeypatch):
     asked = []
-    monkeypatch.setattr(executors, "local_workers", lambda *_: None)
-    monkeypatch.setattr(driver, "run_sweep", lambda spec, *_: asked.append(spec.runs))
+    monkeypatch.setattr(executors, "local_workers", lambda *_: Mock())
+    monkeypatch.setattr(driver, "run_sweep", lambda spec, *_: asked.append(spec.runs) or 0)
     monkeypatch.chdir(ROOT)
     script = subprocess.check_output(["make", "-n", "reproduce", setting], text=True, env={"PATH": os.environ["PATH"]})
     for line in script.splitlines():

@@ -23,7 +23,7 @@ class Anchoring(Method):
     Args:
         strength: The penalty's weight in a task's first update.
         steps: The number of updates over which that weight falls linearly to 0.
-        label_smoothing: That of the cross-entropy. It keeps the logits small, and so easier to hold.
+        label_smoothing: That of the cross-entropy. With it, a new task is learned sooner under the penalty.
 
     >>> network, inputs, anchoring = nn.Linear(1, 2), torch.ones(3, 1), Anchoring(strength=2, steps=4)
     >>> anchoring.freeze(network)

@@ -12,6 +12,7 @@ from matplotlib.transforms import Bbox
 from stabgap_pl.metrics.curves import Steps, Values
 
 # Where a point's name may stand, in order of preference: points to the right, and points up.
+_FARTHEST_WITHOUT_A_LINE = 8  # points
 _PLACES = [
     (side * across, up * rise) for across, rise in ((4, 4), (4, 14), (14, 24)) for up, side in product((1, -1), (1, -1))
 ]
@@ -47,3 +48,6 @@ def name_points(ax: Axes, points: Values, names: Sequence[str], colours: Sequenc
 
         clashes(next((place for place in _PLACES if not clashes(place)), None) or min(_PLACES, key=clashes))
         taken.append(text.get_window_extent(renderer))
+        if max(map(abs, place := text.get_position())) > _FARTHEST_WITHOUT_A_LINE:
+            line = {"arrowstyle": "-", "color": colour, "linewidth": 0.4, "shrinkA": 0}
+            ax.annotate("", tuple(point), place, textcoords="offset points", arrowprops=line).set_in_layout(False)

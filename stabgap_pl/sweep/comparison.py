@@ -24,7 +24,7 @@ class Comparison:
     """
 
     def __init__(self, spec: SweepSpec, checker: Checker) -> None:
-        self._spec, self.settings = spec, spec.grid_settings() if spec.rows else []
+        self._spec, self.settings = spec, spec.grid_settings()
         tuned = (one for one in self.settings if spec.rows[one.values[ROW_KEY]] > 1)
         self.trials = [spec.setting(one.values, is_trial=True) for one in tuned]
         _refuse_shared_settings(self.settings, checker)

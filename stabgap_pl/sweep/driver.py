@@ -63,7 +63,8 @@ def check_sweep(spec: SweepSpec, folder: SweepFolder, workers: Workers, engine: 
     """Refuse now what `run_sweep` would."""
     runner = Runner(folder, workers, engine, spec.rank_by, tqdm(disable=True))
     _check(spec, _settings_to_check(spec), runner)
-    Comparison(spec, runner.checker)
+    if spec.rows:
+        Comparison(spec, runner.checker)
 
 
 def dry_run(spec: SweepSpec, folder: SweepFolder, workers: Workers, engine: Engine) -> int:

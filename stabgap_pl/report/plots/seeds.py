@@ -11,8 +11,8 @@ from matplotlib.transforms import Bbox
 
 from stabgap_pl.metrics.curves import Steps, Values
 
-# Where a point's name may stand, in order of preference: points to the right, and points up.
 _FARTHEST_WITHOUT_A_LINE = 8  # points
+# Where a point's name may stand, in order of preference: points to the right, and points up.
 _PLACES = [
     (side * across, up * rise) for across, rise in ((4, 4), (4, 14), (14, 24)) for up, side in product((1, -1), (1, -1))
 ]

@@ -6,6 +6,13 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from stabgap_pl.core.monitor import GapMonitor as GapMonitor
     from stabgap_pl.core.options import Options as Options
+    from stabgap_pl.core.probes.base import Probe as Probe
+    from stabgap_pl.core.probes.classes import ClassesProbe as ClassesProbe
+    from stabgap_pl.core.probes.gradients import GradientsProbe as GradientsProbe
+    from stabgap_pl.core.probes.head import HeadProbe as HeadProbe
+    from stabgap_pl.core.probes.moment import Moment as Moment
+    from stabgap_pl.core.probes.path import PathProbe as PathProbe
+    from stabgap_pl.core.probes.sharpness import SharpnessProbe as SharpnessProbe
     from stabgap_pl.data.batch import Batch as Batch
     from stabgap_pl.data.batch import Task as Task
     from stabgap_pl.data.datamodule import TaskStreamDataModule as TaskStreamDataModule
@@ -27,16 +34,23 @@ if TYPE_CHECKING:
 _HOMES = {
     "Batch": "data.batch",
     "ChainedSchedule": "recipes.schedulers",
+    "ClassesProbe": "core.probes.classes",
     "Classifier": "recipes.classifier",
     "GapMetricsCallback": "integrations.lightning.gap_metrics",
     "GapMonitor": "core.monitor",
+    "GradientsProbe": "core.probes.gradients",
+    "HeadProbe": "core.probes.head",
     "IncreaseLROnPlateau": "recipes.schedulers",
     "MLP": "recipes.networks",
     "Method": "methods.base",
+    "Moment": "core.probes.moment",
     "Options": "core.options",
+    "PathProbe": "core.probes.path",
     "PerIterationEvalCallback": "integrations.lightning.evaluation",
+    "Probe": "core.probes.base",
     "SchedulerResetCallback": "integrations.lightning.scheduler_reset",
     "SequentialSchedule": "recipes.schedulers",
+    "SharpnessProbe": "core.probes.sharpness",
     "SlimResNet18": "recipes.networks",
     "SmallCNN": "recipes.networks",
     "Task": "data.batch",

@@ -24,6 +24,7 @@ class Purpose(IntEnum):
     CLASS_ORDER = 12
     METHOD = 13
     PROBE_ORDER = 14
+    PROBES = 15
 
 
 def given_seed() -> int | None:

@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from stabgap_pl.report import writing
+from stabgap_pl.report.page import Page
 from stabgap_pl.sweep import worker
 from tests.models import plain_curves
 
@@ -39,7 +39,7 @@ def trained(monkeypatch):
 def pictures(monkeypatch):
     """A report's figures by name. They are not saved, which would take most of a test's time."""
     made = {}
-    monkeypatch.setattr(writing, "_save", lambda picture, *_: made.update({picture.name: picture}) or {"png": ""})
+    monkeypatch.setattr(Page, "_save", lambda _, picture: made.update({picture.name: picture}) or {"png": ""})
     return made
 
 

@@ -86,6 +86,20 @@ def same_state(first, second):
     return all(torch.equal(*pair) for pair in pairs)
 
 
+class Reader(nn.Module):
+    def __init__(self, kind):
+        super().__init__()
+        torch.manual_seed(0)
+        self.middle = (
+            nn.GRU(2, 2, batch_first=True) if kind == "rnn" else nn.TransformerEncoderLayer(2, 1, 2, batch_first=True)
+        )
+        self.head, self.unused = nn.Linear(6, 3), nn.Linear(1, 1)
+
+    def forward(self, inputs):
+        found = self.middle(inputs.view(-1, 3, 2))
+        return self.head((found[0] if isinstance(found, tuple) else found).flatten(1))
+
+
 class Net(LightningModule):
     def __init__(self, *middle, schedule=None):
         super().__init__()

@@ -46,6 +46,10 @@ def metrics(folder):
     return json.loads(Path(folder, "metrics.json").read_text())
 
 
+def probe_files(folder):
+    return {path.name: path.read_text() for path in Path(folder, "probes").iterdir()}
+
+
 def scalars(folder):
     events = EventAccumulator(str(folder), size_guidance={"scalars": 0}, purge_orphaned_data=False).Reload()
     return {tag: [(point.step, point.value) for point in events.Scalars(tag)] for tag in events.Tags()["scalars"]}

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from tests.models import Net, eval_sets, loader
+from tests.models import Net, eval_sets, learn, loader
 from tests.runs import ROOT, metrics
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -15,7 +15,9 @@ EXAMPLES = [
 
 @pytest.mark.parametrize("code", EXAMPLES)
 def test_python_examples_run(code, tmp_path):
-    exec(code, {"model": Net(), "test_sets": eval_sets(), "train_loaders": [loader(index) for index in range(3)]})
+    model = Net()
+    given = {"test_sets": eval_sets(), "train_loaders": [loader(index) for index in range(3)]}
+    exec(code, given | {"model": model, "train_on": lambda batch: learn(model, [batch])})
     (found,) = tmp_path.rglob("metrics.json")
     assert metrics(found.parent)["final_accuracy"][0][0] > 0
 

@@ -9,14 +9,14 @@ import pandas as pd
 import pytest
 import torch
 
-from stabgap_pl import GapMonitor, PerIterationEvalCallback, WeightAverageCallback, load
+from stabgap_pl import GapMonitor, PathProbe, PerIterationEvalCallback, WeightAverageCallback, load
 from stabgap_pl.cli.main import main
 from stabgap_pl.core.checks import describe_environment
 from stabgap_pl.metrics.registry import RUN_METRICS
 from tests.models import Net, eval_sets, learn, loader, network, task, trainer
 from tests.runs import ROOT, analyze, curves, error_of, fit, metrics
 
-FORMAT_2, FORMAT_3, FORMAT_4 = (ROOT / f"tests/fixtures/format_{version}" for version in (2, 3, 4))
+FORMAT_2, FORMAT_3, FORMAT_4, FORMAT_5 = (ROOT / f"tests/fixtures/format_{version}" for version in (2, 3, 4, 5))
 
 
 @pytest.fixture(autouse=True)
@@ -145,3 +145,18 @@ def test_version_4_of_an_adaptive_run_with_version_3_of_its_monitor(capsys):
     np.testing.assert_allclose(
         curves("on")[["task_1", "task_2"]], curves(FORMAT_4 / "run")[["task_1", "task_2"]], atol=0.5
     )
+
+
+@pytest.mark.filterwarnings("ignore:This run goes on in another environment")
+def test_version_1_of_the_probes_with_version_4_of_their_monitor(pictures):
+    assert main(["explain", str(FORMAT_5 / "run"), "--out=page"]) == 0
+    assert len(pictures) == 5
+
+    model, (weights, state) = network(), torch.load(FORMAT_5 / "own_loop.pt", weights_only=True)
+    model.load_state_dict(weights)
+    probes = ["classes", "gradients", "head", PathProbe(3), "sharpness"]
+    with GapMonitor(model, eval_sets(2), probes=probes, dirpath="on") as monitor:
+        monitor.load_state_dict(state)
+        learn(model, list(loader(1))[3:], monitor)
+    for path in (FORMAT_5 / "run/probes").glob("*.csv"):
+        pd.testing.assert_frame_equal(pd.read_csv(f"on/probes/{path.name}"), pd.read_csv(path), rtol=0.02)

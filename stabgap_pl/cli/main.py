@@ -21,6 +21,7 @@ _COMMANDS = {
     "analyze": ("cli.analyze", "analyze", "measure the gaps in a run folder or in curves from other code"),
     "sweep": ("cli.sweep", "sweep", "run a grid or a search over seeds; running it again continues it"),
     "report": ("cli.report", "report", "make figures, tables and report.html from runs or sweeps"),
+    "explain": ("cli.explain", "explain", "show why a run has its gap, and who suffers"),
 }
 
 

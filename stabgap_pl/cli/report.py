@@ -56,7 +56,7 @@ def report(args: list[str]) -> int:
         raise InputError(f"--width is in inches, from {_WIDTHS[0]} to {_WIDTHS[1]}; got {given.width:g}.")
     from stabgap_pl.report.collect import collect
     from stabgap_pl.report.study import Choices, Study
-    from stabgap_pl.report.writing import PAGE_FILE, write_report
+    from stabgap_pl.report.writing import write_report
 
     choices = Choices(**{field.name: getattr(given, field.name) for field in fields(Choices)})
     study, out = (
@@ -65,5 +65,5 @@ def report(args: list[str]) -> int:
     )
     names = [*dict.fromkeys(folder.resolve().name for folder in given.dirs)]
     print(write_report(study, out, title=", ".join(names[:3] + ["..."] * bool(names[3:]))))
-    print(f"\nWrote {out / PAGE_FILE}, with figures/ (PNG, PDF) and tables/ (Markdown, LaTeX, CSV) beside it.")
+    print(f"\nWrote {out / 'report.html'}, with figures/ (PNG, PDF) and tables/ (Markdown, LaTeX, CSV) beside it.")
     return 0

@@ -90,9 +90,13 @@ class EvalSet:
         size = self._batch_size
         return [group[start : start + size] for group in groups for start in range(0, len(group), size)]
 
+    def indices_of(self, positions: Positions) -> Positions:
+        """In the dataset."""
+        return positions if self._indices is None else self._indices[positions]
+
     def fetch(self, positions: Positions, seed: int) -> Any:
         """One collated batch. `seed` is for generators that the dataset or the collation holds."""
-        indices = (positions if self._indices is None else self._indices[positions]).tolist()
+        indices = self.indices_of(positions).tolist()
         fetch_many = getattr(self._dataset, "__getitems__", None)
         with own_generators.standing_in(self._generators, seed):
             return self.collate(fetch_many(indices) if fetch_many else [self._dataset[index] for index in indices])

@@ -3,6 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from copy import copy
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
@@ -10,11 +12,12 @@ import torch
 from torch import nn
 
 from stabgap_pl.core import random_state
-from stabgap_pl.core.eval_batches import Budget, EvalBatches, first_sample
-from stabgap_pl.core.eval_sets import EvalSet, EvalSets, Sampling, by_name
+from stabgap_pl.core.engines import PlainEngine
+from stabgap_pl.core.eval_batches import ALL, Budget, EvalBatches, first_sample
+from stabgap_pl.core.eval_sets import EvalSet, EvalSets, Positions, Sampling, by_name
 from stabgap_pl.core.host import Host
 from stabgap_pl.core.model_state import Guard, are_finite
-from stabgap_pl.core.observers import Observer
+from stabgap_pl.core.observers import Observer, Predicted
 from stabgap_pl.core.options import Options
 from stabgap_pl.core.predictor import FollowedTask, Predictor
 from stabgap_pl.core.readout import Readout
@@ -62,7 +65,7 @@ class Evaluator(ABC):
 class ModelEvaluator(Evaluator):
     def __init__(self, eval_sets: EvalSets | None, options: Options, sampling: Sampling, model: nn.Module, host: Host):
         self._given, self._options, self._sampling = eval_sets, options, sampling
-        self.observers = options.observers()
+        self.observers, self.seed, self.ignore_index = options.observers(), sampling.seed, options.ignore_index
         self._guard = Guard()
         self._sets: list[EvalSet] = []
         self._seeds: list[int] = []
@@ -79,19 +82,23 @@ class ModelEvaluator(Evaluator):
 
     @property
     def device(self) -> torch.device:  # type: ignore[override]
-        own = getattr(self._model, "device", None)
-        tensors = chain(self._model.parameters(), self._model.buffers(), [torch.empty(0)])
+        own = getattr(self.model, "device", None)
+        tensors = chain(self.model.parameters(), self.model.buffers(), [torch.empty(0)])
         return own if isinstance(own, torch.device) and own.index is not None else next(tensors).device
 
     def follow(self, model: nn.Module, host: Host) -> None:
-        self._model, self._host = model, host
+        self.model, self.host = model, host
+        self.forget_trials()
+
+    def forget_trials(self) -> None:
+        """The model may have been changed."""
         self._guard.watch_everything()
         for task in self._tasks.values():
             task.trials = ()
 
     def take_new_sets(self) -> None:
         with random_state.seeded(self._sampling.seed, self.device):  # a sampler or an iterable set may draw
-            given = self._host.default_eval_sets() if self._given is None else self._given
+            given = self.host.default_eval_sets() if self._given is None else self._given
             sources = by_name(given)
             new = {key: self._open(key, source) for key, source in sources.items() if key not in self.sizes}
             if new and self._sets and not isinstance(given, Mapping):
@@ -115,12 +122,12 @@ class ModelEvaluator(Evaluator):
     def channels(
         self, observers: dict[str, Observer], tasks: Sequence[int], step: int, arrived: Collection[int], together: bool
     ) -> Scores:
-        team = self._host.team
+        team = self.host.team
         if together and self._may_share and team is not None:
             purpose = [(channel, type(one).__name__, one.measure.name) for channel, one in observers.items()]
             self._may_share = team.meets(digest([purpose, tasks]), step)
         if together and self._may_share and team is not None:
-            with team.with_the_writers_buffers(self._model), self.scoring(observers, step, arrived) as scoring:
+            with team.with_the_writers_buffers(self.model), self.scoring(observers, step, arrived) as scoring:
                 scores, has_shared = scoring.shared(self.followed(tasks), team)
                 self._may_share = has_shared or not tasks  # trying costs a little, and all processes agree on this
                 return scores
@@ -128,7 +135,7 @@ class ModelEvaluator(Evaluator):
             return scoring.alone(self.followed(tasks))
 
     def followed(self, tasks: Sequence[int]) -> dict[int, FollowedTask]:
-        device, host = self.device, self._host
+        device, host = self.device, self.host
         if (device, host.precision) != self._prepared_for:
             self._prepared_for, self._tasks, self._budget = (device, host.precision), {}, Budget(KEPT_BYTES)
         for task in tasks:
@@ -141,7 +148,7 @@ class ModelEvaluator(Evaluator):
     @contextmanager
     def scoring(self, observers: dict[str, Observer], step: int, arrived: Collection[int]) -> Iterator[Scoring]:
         """One evaluation: of the averaged weights if there are any, unless it is for the raw channel."""
-        model, host, device = self._model, self._host, self.device
+        model, host, device = self.model, self.host, self.device
         with (
             torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext(),
             torch.no_grad(),
@@ -152,20 +159,42 @@ class ModelEvaluator(Evaluator):
         ):
             yield Scoring(predictor, observers, self.readout, arrived, self._options.ignore_index)
 
+    def plain_predictions(self, task: int, step: int) -> Iterator[Predicted]:
+        """With none of `scoring`'s protections, and outside the host's mixed precision."""
+        host: Any = copy(self.host)
+        host.predicting = nullcontext
+        engine = PlainEngine(self.model, host, self._options.predict_fn)
+        return engine.predictions(self.followed([task])[task].batches, step, ALL)
+
+    def indices_of(self, task: int, positions: Positions) -> Positions:
+        return self._sets[task - 1].indices_of(positions)
+
+    def with_other_samples(self, num_samples: int | None, *, of_other_sets: bool) -> "ModelEvaluator":
+        """One with fixed samples: of these sets, later ones included, or of those that `take_sets` gives it."""
+        sampling = Sampling(num_samples or self._sampling.num_samples, resample=False, seed=self.seed)
+        other = ModelEvaluator({}, replace(self._options, adaptive=False), sampling, self.model, self.host)
+        if not of_other_sets:
+            other._sets, other._seeds, other._classes, other.sizes = self._sets, self._seeds, self._classes, self.sizes
+        return other
+
+    def take_sets(self, given: Mapping[Any, Any]) -> None:
+        self._given = given
+        self.take_new_sets()
+
     def weights_are_finite(self) -> bool:
-        return are_finite(self._model.parameters())
+        return are_finite(self.model.parameters())
 
     def keep_weights(self) -> Snapshot:
-        return Snapshot(self._model, (self._options.predict_fn, *self._host.state_holders))
+        return Snapshot(self.model, (self._options.predict_fn, *self.host.state_holders))
 
     def _open(self, key: Any, source: Any) -> EvalSet:
-        return EvalSet(str(key), self._host.as_eval_set(source), self._options.batch_size)
+        return EvalSet(str(key), self.host.as_eval_set(source), self._options.batch_size)
 
     def _classes_of(self, index: int, name: str) -> Sequence[int]:
         """Empty if all compete."""
         if (given := self._options.task_incremental) is False:
             return ()
-        known = self._host.task_classes() if given is True else given
+        known = self.host.task_classes() if given is True else given
         if index >= len(known) or not len(known[index]):
             raise InputError(f"task_incremental has no classes for {name!r}, which is set number {index + 1}.")
         return [*map(int, known[index])]

@@ -19,6 +19,8 @@ from stabgap_pl.core.host import Host
 from stabgap_pl.core.markers import Markers, plain_marker, task_of
 from stabgap_pl.core.options import Options
 from stabgap_pl.core.output import Output
+from stabgap_pl.core.probes.moment import Position
+from stabgap_pl.core.probes.prober import Prober
 from stabgap_pl.core.record import Record
 from stabgap_pl.core.run import Run
 from stabgap_pl.core.scoring import NOT_FINITE, Scores
@@ -91,7 +93,8 @@ class GapMonitor:
         raw = {RAW: measures[""]} if self.options.record_raw else {}
         self.record = Record({"": measures[""]} | raw | measures, self._set_names(), self.options.adaptive)
         environment = checks.describe_environment(self._host.device or self._evaluator.device, self._host.processes)
-        self.run = Run(self.record, self.options, sampling, self._averaging(), environment)
+        self._prober = Prober(self.options.probes_by_name(), self._evaluator)
+        self.run = Run(self.record, self.options, sampling, self._averaging(), environment, self._prober)
         self.run.measure_with(window, smoothing)
         self._markers = self._earlier_markers = Markers()
         self._warned: set[str] = set()
@@ -184,11 +187,12 @@ class GapMonitor:
     def state_dict(self) -> dict[str, Any]:
         """Plain data, and an average's tensors. It loads with `weights_only=True`."""
         row = self._adaptive_row() if self.options.adaptive and self._lacks_row() and self._is_due() else None
-        is_needed = (
-            self._may_be_last or not self._host.knows_task_ends or (self._is_due() and not self.options.adaptive)
-        )
+        may_end = self._may_be_last or not self._host.knows_task_ends
+        is_needed = may_end or (self._is_due() and not self.options.adaptive)
         held = self._last_scores() if self._lacks_exact_row() and is_needed else None
         self._read_loss()
+        position = self._position() if self.record.task_is_open and not self.diverged else None
+        due_scores = row.scores if row else held if self._lacks_row() and self._is_due() else self._row_of_this_step()
         state: MonitorState = {
             "run_id": self.run.run_id,
             "diverged": self.diverged,
@@ -204,6 +208,7 @@ class GapMonitor:
             "kept": [(task, kept.state_dict()) for task, kept in (row.kept if row else self._kept).items()],
             "directory": str(self.directory) if self.directory else None,
             "loggers": self.output.known_loggers,
+            "probes": self._prober.state_dict(position, self._signed(due_scores or {}), may_end),
         }
         if self.average is not None:
             state["average"] = self.average.state_dict(self._model)
@@ -223,6 +228,7 @@ class GapMonitor:
         if changes := checks.changes(run.environment, state["environment"]):
             self.warn_once(f"This run goes on in another environment, so its rounding will differ: {changes}.")
         run.restore(state)
+        self._prober.load_state_dict(state["probes"], self._evaluator)
         self._markers = Markers(tuple((marker, task) for marker, task in state["markers"]), state["marker"])
         if self.average is not None:
             self.average.load_state_dict(state["average"])
@@ -281,6 +287,7 @@ class GapMonitor:
         record.lr, record.loss, self._unread_loss = math.nan if lr is None else _as_float(lr), math.nan, loss
         record.step, self._left, self._may_be_last = record.step + 1, None, may_be_last
         self.run.is_interrupted = False
+        self._prober.update_counted()
         if self.average is not None:
             self.average.note_update()
 
@@ -300,11 +307,14 @@ class GapMonitor:
             self._diverge()
         elif scores is not None:
             self._add_row(scores)
+        if self.options.probes and not self.diverged:
+            self._prober.update_scored(self._position(), self._signed(self._row_of_this_step()))
         if self._may_be_last:
             self.keep_weights()
 
     def keep_weights(self) -> None:
         """The task may end on the last update after all."""
+        self._prober.keep_weights()
         if self._left is None and self._lacks_exact_row():
             self._left, self._may_be_last = self._evaluator.keep_weights(), True
 
@@ -396,6 +406,7 @@ class GapMonitor:
         scores = self._host.agreed(self._evaluate(self._due_tasks([*pretrained, task]), [*pretrained, task]))
         if failed := [one for one in (*pretrained, task) if scores[""].get(one) == NOT_FINITE]:
             raise InputError(f"The predictions for {names[failed[0] - 1]!r} are not finite before any training.")
+        self._prober.task_starts(self._position(*pretrained, task), self._signed(scores))
         self._follow_sets()
         for one in pretrained:
             record.begin_stretch(one)
@@ -417,6 +428,7 @@ class GapMonitor:
         skipped = [one for one in self._due_tasks(arrived) if one > len(known) or math.isnan(known[one - 1])]
         started = record.seen
         scores = self._host.agreed(self._evaluate(sorted({*started, *skipped}), arrived))
+        self._prober.task_starts(self._position(task), self._signed(scores))
         self._open_output()
         self._follow_sets()
         record.begin_stretch(task)
@@ -442,6 +454,7 @@ class GapMonitor:
         if not (self.diverged or self._evaluator.weights_are_finite()):
             self._diverge()
         if not self.diverged:
+            self._prober.task_ends(self._position())
             record.task_ends.append(record.step)
             for sink in self.output.sinks:
                 sink.stretches_ended(range(len(record.task_ends), len(record.task_ends) + 1))
@@ -454,6 +467,22 @@ class GapMonitor:
         if any(abs(score - at_switch[task - 1]) > 0 for task, score in scores[""].items()):
             found = f"Task {record.task} changed the model's scores, but no update was seen, so it has no gaps."
             self.warn_once(f"{found} Updates that no torch optimizer makes need GapMonitor.step().", "no update")
+
+    def _position(self, *beginning: int) -> Position:
+        """For the probes: now, or once the tasks that are `beginning` have begun."""
+        record = self.record
+        steps_in_task = 0 if beginning else record.step - record.task_start
+        return Position(
+            record.step, steps_in_task, (*record.task_order, *beginning), len(self._evaluator.sizes), record.lr
+        )
+
+    def _signed(self, scores: Scores) -> dict[int, float]:
+        """Of the weights being trained if they are scored, and such that less is worse."""
+        sign = self.record.measures[""].sign
+        return {task: sign * score for task, score in scores.get(RAW, scores.get("", {})).items()}
+
+    def _row_of_this_step(self) -> Scores:
+        return self.record.last_row_by_task() if self.record.has_row_for_step else {}
 
     def _read_loss(self) -> None:
         if self._unread_loss is not None:
@@ -566,8 +595,7 @@ class GapMonitor:
 
     def _offer_last_row(self) -> None:
         if self._host.offers_scores:
-            scores = {channel: dict(enumerate(self.record.scores(channel), 1)) for channel in self.record.measures}
-            self._host.offer(monitored_scores(self.record, scores))
+            self._host.offer(monitored_scores(self.record, self.record.last_row_by_task()))
 
     def _write_status(self) -> None:
         if len(self.record):

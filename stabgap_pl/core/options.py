@@ -9,6 +9,7 @@ from typing import Any
 
 from stabgap_pl.core.assignment import assigned_options
 from stabgap_pl.core.observers import Accuracy, AccuracyOfLogits, Observer, make_observer
+from stabgap_pl.core.probes.base import Probe
 from stabgap_pl.errors import InputError
 from stabgap_pl.limits import MAX_EVAL_SAMPLES, MAX_TASKS, check_count
 from stabgap_pl.storage.files import RAW
@@ -30,6 +31,8 @@ class Options:
         seed: Decides which samples are drawn. Default: the global seed, else 0.
         batch_size: Samples in a forward pass. Default: a DataLoader's own, or 250 for a Dataset.
         adaptive: Estimate accuracies from the samples whose answer is in doubt. Minima and ends are scored in full.
+        probes: Measurements for `stabgap explain`: "all", or any of "classes", "gradients", "head", "path",
+            "sharpness" and objects of a `Probe` class.
         record_raw: With weight averaging, also score the weights being trained, as raw_task_1, ...
         predict_fn: `predict_fn(model, batch, task_index)` returns `(predictions, targets)`.
         metric: "accuracy" (the default), "loss", or a torchmetrics metric that gives one number. Or a mapping of
@@ -57,6 +60,7 @@ class Options:
     seed: int | None = None
     batch_size: int | None = None
     adaptive: bool = False
+    probes: Sequence[Probe | str] | Probe | str | None = None
     record_raw: bool = False
     predict_fn: PredictFn | None = None
     metric: Any = None
@@ -94,6 +98,12 @@ class Options:
             self.task_incremental = [[*map(int, classes)] for classes in self.task_incremental]
         self.setting = None if self.setting is None else _plain_setting(self.setting)
         self.observers()
+        self.probes = [*self.probes_by_name().values()] or None
+
+    def probes_by_name(self) -> dict[str, Probe]:
+        from stabgap_pl.core.probes.choices import probes_by_name  # late, as the shipped probes need this module
+
+        return probes_by_name(self.probes)
 
     def observers(self) -> dict[str, Observer]:
         """New observers, by the channel that each fills. The main one's is ""."""

@@ -102,6 +102,9 @@ class Record:
         scores: list[float] = self._scores[channel].values[row].tolist()
         return scores
 
+    def last_row_by_task(self) -> dict[str, dict[int, float]]:
+        return {channel: dict(enumerate(self.scores(channel), 1)) for channel in self.measures}
+
     def channel(self, name: str) -> Values:
         return self._scores[name].values
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from stabgap_pl.core.eval_sets import Sampling
 from stabgap_pl.core.options import Options
+from stabgap_pl.core.probes.prober import Prober
 from stabgap_pl.core.record import Record
 from stabgap_pl.metrics.curves import MissingRowError
 from stabgap_pl.metrics.summary import Summarizer
@@ -34,7 +35,9 @@ class Run:
         sampling: Sampling,
         averaging: Averaging | None,
         environment: Environment,
+        prober: Prober,
     ) -> None:
+        self.prober = prober
         self.record, self.sampling, self.averaging, self.environment = record, sampling, averaging, environment
         self._options = options
         self.set_sizes: list[int] = []
@@ -61,6 +64,7 @@ class Run:
             "task_incremental": bool(self._options.task_incremental),
             "other_metrics": [asdict(measure) for measure in others],
             "averaging": self.averaging,
+            "probes": self.prober.descriptions,
         }
 
     def measure_with(self, window: int | None, smoothing: float) -> None:

@@ -14,6 +14,7 @@ from stabgap_pl.core.run import Run
 from stabgap_pl.metrics.gaps import flat_measures
 from stabgap_pl.metrics.registry import RUN_METRICS
 from stabgap_pl.storage.files import DIVERGED_TAG, OWN_TAG_PREFIX, RAW, SHARE, SHARE_TAG
+from stabgap_pl.storage.probes import ProbesWriter
 from stabgap_pl.storage.runs import CurvesWriter, write_metrics
 
 
@@ -41,11 +42,11 @@ class Sink:
 
 
 class FolderSink(Sink):
-    """`curves.csv` and `metrics.json`."""
+    """`curves.csv`, `metrics.json` and the probes' tables."""
 
     def __init__(self, run: Run, directory: Path) -> None:
         super().__init__(run)
-        self._directory = directory
+        self._directory, self._probes = directory, ProbesWriter(directory, run.prober.descriptions)
         # Status first: a kill in between must not leave rewound curves beside a finished status.
         write_metrics(directory, run.summary() | {"status": "running"})
         self._write_curves()
@@ -70,7 +71,11 @@ class FolderSink(Sink):
     def status_changed(self) -> None:
         if self._writer.uses_stand_in:
             self._write_curves()
+        self.flush()
         write_metrics(self._directory, self._run.summary())
+
+    def flush(self) -> None:
+        self._probes.write(self._run.prober.tables(task_has_ended=not self._record.task_is_open))
 
     def _write_row(self, write: Callable[[list[float]], None]) -> None:
         try:

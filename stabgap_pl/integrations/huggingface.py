@@ -2,8 +2,10 @@
 
 import json
 import os
+from base64 import b64decode, b64encode
 from collections.abc import Callable, Mapping
 from inspect import currentframe, signature
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +25,7 @@ from stabgap_pl.errors import InputError
 from stabgap_pl.integrations.adapter import Adapter
 
 _STATE_FILE, _STATE_KEY = "trainer_state.json", "stabgap"
+_TENSOR_KEY = "stabgap tensor"
 _IGNORED = -100
 
 
@@ -89,7 +92,7 @@ class GapCallback(Adapter, TrainerCallback):  # type: ignore[misc]
         """Into the checkpoint's own trainer_state.json, which the Trainer reads back from wherever it resumes."""
         path = Path(args.output_dir, f"checkpoint-{state.global_step}", _STATE_FILE)
         if args.should_save and path.is_file():
-            state.stateful_callbacks[_STATE_KEY] = json.dumps(self.monitor.state_dict())
+            state.stateful_callbacks[_STATE_KEY] = json.dumps(self.monitor.state_dict(), default=_tensor_as_text)
             state.save_to_json(str(path))
 
     def on_train_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
@@ -111,7 +114,16 @@ class GapCallback(Adapter, TrainerCallback):  # type: ignore[misc]
 def _saved_monitor(states: dict[str, Any]) -> dict[str, Any]:
     if _STATE_KEY not in states:
         raise InputError("The checkpoint was saved without a GapCallback, so it has no curves to carry on.")
-    return dict(json.loads(states[_STATE_KEY]))
+    return dict(json.loads(states[_STATE_KEY], object_hook=_tensor_from_text))
+
+
+def _tensor_as_text(tensor: Tensor) -> dict[str, str]:
+    torch.save(tensor.clone(), content := BytesIO())
+    return {_TENSOR_KEY: b64encode(content.getvalue()).decode()}
+
+
+def _tensor_from_text(found: dict[str, Any]) -> Any:
+    return torch.load(BytesIO(b64decode(found[_TENSOR_KEY])), weights_only=True) if _TENSOR_KEY in found else found
 
 
 def _move_to_the_end(callback: GapCallback) -> None:

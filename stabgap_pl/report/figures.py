@@ -25,6 +25,7 @@ class Picture:
     title: str
     caption: str
     figure: Figure
+    reading: str = ""
 
 
 def omissions(groups: list[Group]) -> str:

@@ -3,12 +3,13 @@
 import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+from stabgap_pl.errors import InputError
 from stabgap_pl.report.groups import Group
 from stabgap_pl.storage.configs import CONFIG_SUFFIXES
 from stabgap_pl.storage.files import LOGS_FOLDER
@@ -16,8 +17,37 @@ from stabgap_pl.storage.identity import CONTENT_OF, canonical
 from stabgap_pl.storage.sweeps import ROW_KEY
 
 FOLDER_KEY = "folder"
+_MOST_NAMES_IN_AN_ERROR = 6
 
 Values = dict[str, Any]
+
+
+def find_by_label(option: str, text: str, *namings: Mapping[Group, str]) -> Group:
+    """A whole label wins over a whole word in it, and that over any part: lr=0.1 does not mean lr=0.15."""
+    for fits in (str.__eq__, _has_word, str.__contains__):
+        for names in namings:
+            found = [group for group, name in names.items() if fits(name, text)]
+            if len(found) == 1:
+                return found[0]
+            if found:
+                raise InputError(
+                    f"{option} {text!r} fits {len(found)} settings: {listed(map(namings[0].__getitem__, found))}."
+                )
+    raise InputError(f"{option} {text!r} is part of no setting's label: {listed(namings[0].values())}.")
+
+
+def listed(names: Iterable[str]) -> str:
+    """The first few, for an error."""
+    quoted = [repr(name[:80]) for name in names]
+    return ", ".join(quoted[:_MOST_NAMES_IN_AN_ERROR] + ["..."] * (len(quoted) > _MOST_NAMES_IN_AN_ERROR))
+
+
+def _has_word(name: str, word: str) -> bool:
+    """
+    >>> [_has_word(name, "ER") for name in ("method=ER", "method=ER(new_weight=1)", "method=ERACE")]
+    [True, True, False]
+    """
+    return bool(re.search(rf"(?<![\w.]){re.escape(word)}(?![\w.])", name))
 
 
 def label_apart(groups: Sequence[Group]) -> None:

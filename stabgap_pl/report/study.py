@@ -1,6 +1,5 @@
 """The settings of a report, measured by one rule, and the choice of those to show."""
 
-import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,11 +12,10 @@ from stabgap_pl.metrics.summary import Window
 from stabgap_pl.report.collect import Collection
 from stabgap_pl.report.grouping import REPEAT_KEY
 from stabgap_pl.report.groups import Group, can_rank, full_names, ranked
+from stabgap_pl.report.labels import find_by_label
 from stabgap_pl.report.mean_curves import MeanCurves
 from stabgap_pl.report.measuring import choose_metric, measure_alike
 from stabgap_pl.storage.identity import with_setting
-
-_MOST_NAMES_IN_AN_ERROR = 6
 
 
 @dataclass(frozen=True)
@@ -108,19 +106,7 @@ class Study:
                 raise InputError(f"--label must give each setting a name of its own, which {name!r} is not.")
 
     def _find(self, option: str, text: str) -> Group:
-        """A whole label wins over a whole word in it, and that over any part: lr=0.1 does not mean lr=0.15."""
-        for fits in (str.__eq__, _has_word, str.__contains__):
-            for names in (self.names, self._first_names):
-                found = [group for group, name in names.items() if fits(name, text)]
-                if len(found) == 1:
-                    return found[0]
-                if found:
-                    raise InputError(f"{option} {text!r} fits {len(found)} settings: {self._listed(found)}.")
-        raise InputError(f"{option} {text!r} is part of no setting's label: {self._listed(self.groups)}.")
-
-    def _listed(self, groups: list[Group]) -> str:
-        names = [repr(self.names[group][:80]) for group in groups[:_MOST_NAMES_IN_AN_ERROR]]
-        return ", ".join(names + ["..."] * (len(groups) > len(names)))
+        return find_by_label(option, text, self.names, self._first_names)
 
     def _in_order(self, chosen: list[Group]) -> list[Group]:
         wanted = set(chosen)
@@ -141,14 +127,6 @@ class Study:
         for key in ("device", "processes", "torch"):
             if len(found := sorted({str(one[key]) for one in environments if key in one})) > 1:
                 self.notes.append(f"The runs differ in {key} ({', '.join(found)}), and so in rounding.")
-
-
-def _has_word(name: str, word: str) -> bool:
-    """
-    >>> [_has_word(name, "ER") for name in ("method=ER", "method=ER(new_weight=1)", "method=ERACE")]
-    [True, True, False]
-    """
-    return bool(re.search(rf"(?<![\w.]){re.escape(word)}(?![\w.])", name))
 
 
 def _evaluation(group: Group, means: MeanCurves) -> tuple[str, str, str]:

@@ -1,57 +1,33 @@
 """Writing a report's folder."""
 
-import base64
-import re
 import textwrap
-from collections.abc import Iterable
-from importlib.resources import files
-from itertools import chain
 from pathlib import Path
-from typing import Any
 
 import matplotlib as mpl
-from jinja2 import Template
 
-from stabgap_pl.errors import InputError
 from stabgap_pl.report import study_tables
 from stabgap_pl.report.cells import BOUND_NOTE, ESTIMATE_NOTE
 from stabgap_pl.report.differences import Findings, compare, differences_table, verdicts
-from stabgap_pl.report.figures import Picture, overview_pictures, setting_pictures
+from stabgap_pl.report.figures import overview_pictures, setting_pictures
 from stabgap_pl.report.grids import final_score_grid, gap_grids
 from stabgap_pl.report.groups import left_out
+from stabgap_pl.report.page import Page
 from stabgap_pl.report.plots.style import STYLE
 from stabgap_pl.report.study import Study
 from stabgap_pl.report.switch_figures import switch_pictures
-from stabgap_pl.report.table import FORMATS, TERMINAL_WIDTH, Table
+from stabgap_pl.report.table import TERMINAL_WIDTH, Table
 from stabgap_pl.report.trade_off import trade_off_pictures
 from stabgap_pl.report.trends import trend_pictures
 from stabgap_pl.storage.escaping import printable
-from stabgap_pl.storage.files import replacing
-
-PAGE_FILE = "report.html"
-_OWN_PAGE_MARK = b'<meta name="generator" content="stabgap report">'
-_WRITTEN_FILES = ".written"
-_PAGE_PIXELS_PER_INCH = 110
-_MOST_CELLS_ON_THE_PAGE = 5000
 
 
 def write_report(study: Study, folder: Path, title: str) -> str:
     """Returns the answer that the page opens with, for the terminal."""
-    page = folder / PAGE_FILE
-    if page.exists() and _OWN_PAGE_MARK not in page.read_bytes():
-        raise InputError(f"{page} exists and is not stabgap's. Choose another --out.")
+    page = Page(folder, "report", listing=".written")
+    tables, pictures = page.tables, page.pictures
     with mpl.rc_context(STYLE):
         main_pictures = [*switch_pictures(study)]  # before anything is written, since they check --task and --switch
-        findings, written = compare(study), list[str]()
-        for part in ("figures", "tables"):
-            (folder / part).mkdir(parents=True, exist_ok=True)
-
-        def tables(*made: Table) -> list[Table]:
-            return [_save_table(table, folder, written) for table in made if table.rows]
-
-        def pictures(*made: Iterable[Picture]) -> list[dict[str, Any]]:
-            return [_save(picture, folder, written) for picture in chain(*made)]
-
+        findings = compare(study)
         overview, (height, *other_grids) = study_tables.overview(study), gap_grids(study)
         tables(overview, study_tables.all_settings(study))
         sections = [
@@ -66,13 +42,9 @@ def write_report(study: Study, folder: Path, title: str) -> str:
             "More on every task and switch": tables(final_score_grid(study), *other_grids),
             "Each setting's curves": pictures(setting_pictures(study)),
         }
-    template = Template((files("stabgap_pl.report") / "page.html").read_text("utf-8"), autoescape=True)
-    opening = {"overview": overview, "verdicts": _verdicts(study, findings), "notes": _notes(study)}
-    with replacing(page) as partial:
-        parts = {"title": title, "sections": sections, "details": details, "most_cells": _MOST_CELLS_ON_THE_PAGE}
-        partial.write_text(template.render(opening | parts), "utf-8")
-    _remove_outdated(folder, written)
-    return _as_text(overview, _verdicts(study, findings), _notes(study))
+    found, notes = _verdicts(study, findings), _notes(study)
+    page.write(title=title, overview=overview, verdicts=found, notes=notes, sections=sections, details=details)
+    return _as_text(overview, found, notes)
 
 
 def _verdicts(study: Study, findings: Findings) -> list[str]:
@@ -114,36 +86,3 @@ def _as_text(overview: Table, verdict_lines: list[str], notes: list[str]) -> str
         textwrap.fill(printable(line), TERMINAL_WIDTH, subsequent_indent="  ") for line in [*verdict_lines, *notes[1:]]
     )
     return "\n".join([notes[0], "", *([overview.as_text(), ""] if overview.rows else []), *lines])
-
-
-def _save_table(table: Table, folder: Path, written: list[str]) -> Table:
-    for suffix, render in FORMATS.items():
-        written.append(f"tables/{table.name}.{suffix}")
-        with replacing(folder / written[-1]) as partial:
-            partial.write_text(render(table), encoding="utf-8")
-    return table
-
-
-def _save(picture: Picture, folder: Path, written: list[str]) -> dict[str, Any]:
-    png, pdf = f"figures/{picture.name}.png", f"figures/{picture.name}.pdf"
-    picture.figure.savefig(
-        folder / png, dpi=200 if picture.figure.get_figwidth() < 7 else 150, pil_kwargs={"compress_level": 3}
-    )
-    picture.figure.set_layout_engine("none")  # it is laid out now, and a second pass would double the time
-    picture.figure.savefig(folder / pdf)
-    written += [png, pdf]
-    return {
-        "title": picture.title,
-        "note": picture.caption,
-        "width": round(_PAGE_PIXELS_PER_INCH * picture.figure.get_figwidth()),
-        "png": base64.b64encode((folder / png).read_bytes()).decode(),
-    }
-
-
-def _remove_outdated(folder: Path, written: list[str]) -> None:
-    """Files of the last report that this one lacks would pass for current. Other files are left alone."""
-    listing = folder / _WRITTEN_FILES
-    for name in set(listing.read_text().split() if listing.exists() else ()) - set(written):
-        if re.fullmatch(r"(figures|tables)/\w+\.\w+", name):
-            (folder / name).unlink(missing_ok=True)
-    listing.write_text("\n".join(written))

@@ -51,7 +51,7 @@ def read_run_config(folder: Path) -> dict[str, Any]:
         config = yaml.load((folder / CONFIG_FILE).read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
     except (OSError, yaml.YAMLError):
         return {}
-    is_ours = isinstance(config, dict) and {"eval.num_samples", "data.steps_per_task"} <= flatten(config).keys()
+    is_ours = isinstance(config, dict) and {"eval.num_samples", "scheduler_reset.enabled"} <= flatten(config).keys()
     return config if is_ours else {}
 
 

@@ -45,7 +45,10 @@ class Format(Generic[Content]):
 
 RUN = Format(schemas.RunFile, (migrations.run_1_to_2, migrations.run_2_to_3, migrations.run_3_to_4))
 SWEEP = Format(schemas.Manifest, (migrations.sweep_1_to_2,))
-MONITOR = Format(schemas.MonitorState, (migrations.monitor_1_to_2, migrations.monitor_2_to_3))
+PROBES = Format(schemas.ProbesFile)
+MONITOR = Format(
+    schemas.MonitorState, (migrations.monitor_1_to_2, migrations.monitor_2_to_3, migrations.monitor_3_to_4)
+)
 BOUNDARIES = Format(schemas.BoundaryState, (migrations.boundaries_1_to_2,))
 AVERAGE = Format(schemas.AverageState)
 METHOD = Format(schemas.MethodState)

@@ -79,3 +79,9 @@ def monitor_1_to_2(state: dict[str, Any]) -> dict[str, Any]:
 def monitor_2_to_3(state: dict[str, Any]) -> dict[str, Any]:
     """Up to version 2, every score was exact."""
     return state | {"conditions": state["conditions"] | {"adaptive": False}, "held_row": None, "kept": []}
+
+
+def monitor_3_to_4(state: dict[str, Any]) -> dict[str, Any]:
+    """Up to version 3, there were no probes."""
+    probes = {"tables": "{}", "ending": "null", "memory": {}, "lows": [], "step": 0, "measured": []}
+    return state | {"conditions": state["conditions"] | {"probes": {}}, "probes": probes}

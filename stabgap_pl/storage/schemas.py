@@ -1,6 +1,8 @@
 """What each kind of stored file holds, in its current version. All of it is plain data that JSON can carry."""
 
-from typing import Any, Literal, NotRequired, TypedDict
+from typing import Annotated, Any, Literal, NotRequired, TypedDict
+
+from msgspec import Meta
 
 from stabgap_pl.metrics.gaps import Gap
 
@@ -9,6 +11,7 @@ Stage = Literal["grid", "search", "rerun", "runs"]
 Setting = dict[str, str | int | float | bool | list[Any] | None]
 Environment = dict[str, str | int]
 Marker = str | int | float | bool | list[Any] | None
+TableName = Annotated[str, Meta(pattern=r"^[a-z0-9_]+(\.[a-z0-9_]+)?$")]  # it becomes that of a file
 ScoreRows = list[list[float | None]]
 
 
@@ -70,6 +73,22 @@ class RunFile(MeasureResults):
     adaptive: EstimateErrors | None
     environment: NotRequired[Environment | None]
     other_metrics: NotRequired[dict[str, MeasureResults]]
+
+
+class ProbeDescription(TypedDict):
+    """`kind` names the shipped probe that it is, if any. Without `num_samples`, it has as many as the curves."""
+
+    kind: str | None
+    num_samples: int | None
+    own_samples: bool
+    own_loss: bool
+
+
+class ProbesFile(TypedDict):
+    """`probes/probes.json`. `rows` has the length of each table beside it."""
+
+    probes: dict[TableName, ProbeDescription]
+    rows: dict[TableName, int]
 
 
 class SweepSetting(TypedDict):
@@ -145,6 +164,17 @@ class KeptState(TypedDict):
     levels: str
 
 
+class ProbesState(TypedDict):
+    """A run's probes in a checkpoint. `tables` and `ending` are JSON, and `memory` may hold tensors."""
+
+    tables: str
+    ending: str
+    memory: dict[str, dict[str, Any]]
+    lows: list[tuple[int, float]]
+    step: int
+    measured: list[str]
+
+
 StoredScores = dict[str, list[tuple[int, float]]]
 
 
@@ -174,6 +204,7 @@ class MonitorState(TypedDict):
     kept: list[tuple[int, KeptState]]
     directory: str | None
     loggers: list[str]
+    probes: ProbesState
     average: NotRequired["AverageState"]
     boundaries: NotRequired["BoundaryState"]
 

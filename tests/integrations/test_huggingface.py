@@ -3,6 +3,7 @@
 import copy
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from torchmetrics.text import Perplexity
@@ -21,7 +22,8 @@ from transformers import (
 
 from stabgap_pl.errors import InputError
 from stabgap_pl.integrations.huggingface import GapCallback
-from tests.runs import curves, metrics, scalars
+from tests.models import same_state
+from tests.runs import curves, metrics, probe_files, scalars
 
 
 def language_model():
@@ -178,3 +180,23 @@ def test_a_resume_and_a_new_process_give_the_same_curves():
     trainer(copy.deepcopy(model), counting(5), last).train()
     assert curves("resumed").equals(curves("alone"))
     assert metrics("resumed")["gaps"] == metrics("alone")["gaps"]
+
+
+@pytest.mark.parametrize(
+    ("make", "data", "probes"),
+    [(language_model, counting, ["gradients", "path", "sharpness"]), (classifier, labelled, "all")],
+)
+def test_probes_leave_training_alone_and_resume_with_their_tensors(make, data, probes):
+    def callback(folder):
+        return GapCallback([data(1), data(5)], metric="loss", pretrained_tasks=1, probes=probes, dirpath=folder)
+
+    plain, model, saving = make(), make(), {"save_strategy": "steps", "save_steps": 3}
+    trainer(plain, data(5)).train()
+    trainer(model, data(5), callback("alone"), **saving).train()
+    trainer(make(), data(5), callback("resumed"), **saving).train("out/checkpoint-3")
+    assert same_state(model, plain)
+    assert probe_files("resumed") == probe_files("alone")
+    line = pd.read_csv("alone/probes/path.csv").query("task == 1").score
+    assert [line.iloc[0], line.iloc[-1]] == pytest.approx(
+        [own_loss(make(), data(1)), own_loss(model, data(1))], rel=1e-5
+    )

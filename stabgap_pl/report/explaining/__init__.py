@@ -1,0 +1,1 @@
+"""`stabgap explain`: a figure and a reading for each of a run's probes."""

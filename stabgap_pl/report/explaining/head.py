@@ -1,0 +1,51 @@
+"""The reading of the probe `head`."""
+
+from stabgap_pl.report.explaining import wording
+from stabgap_pl.report.explaining.drawing import draw_runs, finish, panels
+from stabgap_pl.report.explaining.subject import Subject, fall, lowest_step
+from stabgap_pl.report.explaining.wording import spread
+from stabgap_pl.report.figures import Picture
+from stabgap_pl.report.plots.style import PALETTE
+
+_COLUMNS = ("head_accuracy", "class_mean_accuracy", "class_mean_accuracy_in_task")
+
+
+def summary(subject: Subject, probe: str) -> dict[str, list[float]]:
+    return {"height by class means": [*map(fall, subject.column(probe, _COLUMNS[1]))]}
+
+
+def picture(subject: Subject, probe: str) -> Picture | None:
+    head, means, in_task = (subject.column(probe, name) for name in _COLUMNS)
+    if not head:
+        return None
+    figure, (levels, changes) = panels(subject.task_name, "Its change since the switch")
+    names = ("The head", "Class means", "Its own class means only")
+    for curves, name, colour, dashes in zip((head, means, in_task), names, PALETTE, ("-", "--", ":"), strict=False):
+        draw_runs(levels, curves, colour, name, linestyle=dashes)
+        draw_runs(changes, [curve - curve.iloc[0] for curve in curves], colour, "", linestyle=dashes)
+    finish(levels, "Accuracy (%)")
+    finish(changes, "Points")
+
+    at_lowest = [other[lowest_step(own)] for own, other in zip(head, means, strict=True)]
+    is_the_head = (
+        fall(other) < fall(own) / 2 and there > own.min()
+        for own, other, there in zip(head, means, at_lowest, strict=True)
+    )
+    sentences = [
+        f"The head starts at {spread(own.iloc[0] for own in head)}% and falls by {spread(map(fall, head))} points. The "
+        f"class means start at {spread(own.iloc[0] for own in means)}% and fall by {spread(map(fall, means))}, or by "
+        f"{spread(map(fall, in_task))} if only the task's own compete. Where the head is lowest, at "
+        f"{spread(own.min() for own in head)}%, the class means score {spread(at_lowest)}%.",
+        wording.verdict(
+            subject,
+            map(fall, head),
+            is_the_head,
+            "the features therefore lose less than half as much as the head does, which points to the head",
+            "this does not show that the head alone is at fault",
+        ),
+    ]
+    caption = (
+        f"The features are the {subject.rows(probe)[0]['features'].iloc[0]}. Each task so far has a mean for each "
+        f"of its classes, made anew at every step from the other samples. {wording.samples(subject, probe)}"
+    )
+    return Picture(probe, "Is it the head or the features?", caption, figure, " ".join(filter(None, sentences)))

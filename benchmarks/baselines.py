@@ -25,21 +25,21 @@ def mlp(width):
     return nn.Sequential(layers[0], nn.ReLU(inplace=True), layers[1], nn.ReLU(inplace=True), layers[2])
 
 
-def hand_written_loop(steps, tasks=3, samples=2000, width=400, resample=False):
-    (train_x, train_y), (test_x, test_y) = rotated("train", tasks), rotated("test", tasks)
+def hand_written_loop(steps, tasks=3, samples=2000, width=400, resample=False, device="cpu"):
+    train_x, train_y, test_x, test_y = (one.to(device) for split in ("train", "test") for one in rotated(split, tasks))
     test_sets = list(zip(test_x.chunk(tasks), test_y.chunk(tasks), strict=True))
 
     def draw():
         chosen = torch.randperm(10_000)[:samples]
         return [(x[chosen], y[chosen]) for x, y in test_sets]
 
-    network, fixed, curves = mlp(width), draw(), []
+    network, fixed, curves = mlp(width).to(device), draw(), []
     optimizer = torch.optim.SGD(network.parameters(), lr=0.2)
     start = time.perf_counter()
     for task in range(1, tasks + 1):
         batches = []
         for _ in range(steps // tasks):
-            batches = batches or list(torch.randperm(60_000 * task).split(128 * task)[:-1])
+            batches = batches or list(torch.randperm(60_000 * task, device=device).split(128 * task)[:-1])
             chosen = batches.pop()
             optimizer.zero_grad()
             functional.cross_entropy(network(train_x[chosen]), train_y[chosen]).backward()

@@ -37,11 +37,12 @@ NETWORKS = {"PoolingCNN": PoolingCNN, "SmallCNN": SmallCNN, "SlimResNet18": Slim
 class Job:
     """Three rotations of MNIST. Each task trains on all rotations so far."""
 
-    def __init__(self, network, how, steps, samples=2000):
+    def __init__(self, network, how, steps, samples=2000, device="cpu"):
         torch.manual_seed(0)
         self.network, self.by_hand, self.curves, self._marks = NETWORKS[network](), how == "by hand", [], []
         self.options = {"adaptive": True} if how == "adaptive" else {}
-        images, labels = rotated("test", 3)
+        self.network.to(device)
+        images, labels = (part.to(device) for part in rotated("test", 3))
         images = images.view(-1, 1, 28, 28)
         self.sets = [TensorDataset(images[at:][:samples], labels[at:][:samples]) for at in (0, 10_000, 20_000)]
         others = (torch.arange(30_000) % 10_000 >= samples).nonzero()[:, 0].chunk(3)

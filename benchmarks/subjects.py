@@ -24,9 +24,10 @@ class Stopwatch(Callback):
         _marks[1:] = [time.perf_counter()]
 
 
-def fit(steps, tasks=3, args=()):
+def fit(steps, tasks=3, args=(), device="cpu"):
     """The real command, with its logger, progress bar and checkpoints."""
-    length = [f"--data.steps_per_task={steps // tasks}", f"--data.num_tasks={tasks}", "--trainer.accelerator=cpu"]
+    length = [f"--data.steps_per_task={steps // tasks}", f"--data.num_tasks={tasks}", f"--trainer.accelerator={device}"]
+    _marks.clear()
     if main(["fit", *args, *length, "--trainer.callbacks+=benchmarks.subjects.Stopwatch"]) != 0:
         raise RuntimeError("fit failed")
     return per_step(*_marks, steps - 1)

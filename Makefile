@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 PYTEST_FLAGS ?= -q -n 2 --dist worksteal
 
-.PHONY: run board test test-integrations test-floors lint bench reproduce results seal install
+.PHONY: run board test test-integrations lint bench reproduce results seal install
 
 run: $(INSTALLED)
 	$(BIN)/stabgap fit --config configs/constant.yaml
@@ -17,10 +17,6 @@ test: $(INSTALLED)
 # The Hugging Face and Avalanche adapters, against the real libraries. The example downloads distilgpt2.
 test-integrations: .venv/integrations/.installed
 	.venv/integrations/bin/python -m pytest $(PYTEST_FLAGS) tests/integrations
-
-# The tests again, with the oldest release of each dependency that pyproject.toml allows.
-test-floors: .venv/floors/.installed
-	.venv/floors/bin/pytest $(PYTEST_FLAGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -64,13 +60,7 @@ $(INSTALLED): pyproject.toml
 # On top of .venv, so that torch is not installed twice.
 .venv/integrations/.installed: $(INSTALLED)
 	$(PYTHON) -m venv --clear $(@D)
-	$(BIN)/python -c 'import site; print(site.getsitepackages()[0])' \
+	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
 		> "$$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')/shared.pth"
 	$(@D)/bin/pip install --quiet --editable '.[huggingface,avalanche]'
-	touch $@
-
-.venv/floors/.installed: pyproject.toml .ci/floors.py
-	$(PYTHON) -m venv --clear $(@D)
-	$(PYTHON) .ci/floors.py dask search > $(@D)/floors.txt
-	$(@D)/bin/pip install --quiet --requirement $(@D)/floors.txt --editable '.[test]'
 	touch $@

@@ -76,7 +76,7 @@ def _flat(gap: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in flat_measures(gap).items() if name.startswith(_GAP_METRICS)}
 
 
-def _from_earlier_references(curves: Curves, train_task: int) -> "pd.Series[float]":
+def _from_earlier_references(curves: Curves, train_task: int) -> pd.Series[float]:
     """Task 1's gap, averaged over taking each of the ten evaluations before the switch as its reference."""
     switch = curves.start_of(train_task)
     steps, values = curves.between(1, switch, curves.end_of(train_task))

@@ -22,6 +22,10 @@ def pytest_collection_finish():
     gc.freeze()  # else each full collection walks through all of torch and Lightning
 
 
+def pytest_unconfigure():
+    gc.unfreeze()
+
+
 @pytest.fixture(scope="session")
 def plain():
     return plain_curves()

@@ -47,7 +47,7 @@ def plain_loop(predict=lambda logits: logits, ranks=(0, 1), **options):
         for monitor in monitors[::-1]:
             counts.clear()
             monitor.step()
-        assert all(map(torch.equal, own_buffers, model.buffers()))
+        assert all(map(torch.equal, own_buffers, model.buffers(), strict=True))
     if rank == 0:
         monitors[0].state_dict()
         np.testing.assert_array_equal(*(monitor.curves.scores for monitor in monitors))

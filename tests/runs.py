@@ -2,7 +2,6 @@
 
 import json
 from contextlib import nullcontext
-from importlib.metadata import version
 from pathlib import Path
 from unittest.mock import patch
 
@@ -13,7 +12,6 @@ from stabgap_pl.cli.main import main
 
 ROOT = Path(__file__).parents[1]
 CONFIGS = ROOT / "configs"
-IS_LIGHTNING_2_4 = version("lightning").startswith("2.4.")
 SMALL = [
     "--data.steps_per_task=12",
     "--data.batch_size=32",
@@ -39,7 +37,7 @@ def resume(run, *args):
 
 
 def curves(folder):
-    return pd.read_csv(Path(folder, "curves.csv"), dtype=str).astype(float)  # pandas 2 would round the last digit
+    return pd.read_csv(Path(folder, "curves.csv"), dtype=float)
 
 
 def metrics(folder):

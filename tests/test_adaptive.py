@@ -19,7 +19,7 @@ from stabgap_pl.cli.main import main
 from stabgap_pl.core import forecast
 from stabgap_pl.errors import InputError
 from tests.models import Net, accuracy, eval_sets, learn, loader, network, same_state, task, trainer, watch
-from tests.runs import IS_LIGHTNING_2_4, analyze, assert_same_run, curves, fit, metrics, resume, scalars
+from tests.runs import analyze, assert_same_run, curves, fit, metrics, resume, scalars
 
 EXACT_MEASURES = ("reference", "height", "time_to_min", "recovery", "lasting_drop", "boundary_change")
 
@@ -190,8 +190,7 @@ def test_a_checkpoint_between_the_halves_of_a_step_resumes_exactly():
     saving = ModelCheckpoint("saved", "{step}", every_n_train_steps=6, save_top_k=-1)
     alone = fit_from("alone")
     assert fit_from("saving", None, saving) == alone
-    if not IS_LIGHTNING_2_4:  # which repeats a batch when it resumes from such a checkpoint
-        assert fit_from("resumed", "saved/step=6.ckpt") == alone
+    assert fit_from("resumed", "saved/step=6.ckpt") == alone
 
 
 def test_fit_resumes_exactly_and_is_never_taken_for_exact(capsys, pictures):

@@ -31,7 +31,7 @@ from tests.models import (
     task,
     trainer,
 )
-from tests.runs import IS_LIGHTNING_2_4, curves, metrics, scalars
+from tests.runs import curves, metrics, scalars
 
 STREAM = [[*batch, torch.tensor(index)] for index in range(3) for batch in loader(index)]
 
@@ -367,9 +367,8 @@ def test_a_resume_invents_no_task(step, by_task_fn):
     run("alone")
     run("resumed", ckpt_path=f"alone/step={step}.ckpt")
     assert (metrics("resumed")["status"], metrics("resumed")["task_order"]) == ("finished", [1, 2, 3])
-    if not (IS_LIGHTNING_2_4 and step):  # which repeats a batch when it resumes in the middle of an epoch
-        assert curves("resumed").equals(curves("alone"))
-        assert metrics("resumed") == metrics("alone")
+    assert curves("resumed").equals(curves("alone"))
+    assert metrics("resumed") == metrics("alone")
 
 
 def test_an_interrupted_task_does_not_pass_for_complete_under_a_marker():

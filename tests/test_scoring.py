@@ -116,12 +116,12 @@ class Remembering(nn.Module):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_scripted_modules_metrics_and_read_only_weights_are_left_as_they_were():
+def test_attributes_metrics_and_read_only_weights_are_left_as_they_were():
     def predict(model, batch, task_index):
         model[2].own.update(batch[0][:, 0], batch[1] % 2)
         return model(batch[0]), batch[1]
 
-    model = network(torch.jit.script(Remembering()))
+    model = network(Remembering())
     np.save("bias.npy", model[0].bias.detach().numpy())
     model[0].bias = nn.Parameter(torch.from_numpy(np.load("bias.npy", mmap_mode="r")), requires_grad=False)
     model[2].own = AUROC("binary")

@@ -16,7 +16,7 @@ from tests.sweeps import FAULT, LR, SMALL, UNRELIABLE, sweep, write
 
 ROWS = {"Plain": {LR: [1e-9, 0.5, 1e-8]}, "Mine": {"model.method": "ER"}}
 COMMAND = ["sweep", "--config=sweep.yaml", "--out=out", "--workers=0"]
-WITH_ROWS = [path for path in sorted((CONFIGS / "sweeps").iterdir()) if {"parts", "compare"} & {*read_config(path)}]
+WITH_ROWS = [path for path in sorted((CONFIGS / "sweeps").iterdir()) if "compare:" in path.read_text()]
 
 
 def settings_of(folder):

@@ -96,7 +96,6 @@ def test_other_weights_are_never_given_the_average():
     assert torch.equal(predicted(model, ckpt_path="other.ckpt"), other.lightning_module(inputs))
 
 
-@pytest.mark.skipif(not hasattr(callbacks, "WeightAveraging"), reason="It is new in Lightning 2.6.")
 @pytest.mark.parametrize("order", [1, -1])
 def test_lightnings_own_average_is_scored_as_its_validation_would(order):
     validated = []

@@ -1,5 +1,6 @@
 """Dispatch. A command is imported only when it is called, because importing Lightning takes seconds."""
 
+import atexit
 import gc
 import os
 import sys
@@ -66,6 +67,7 @@ def _imported(name: str) -> ModuleType:
         try:
             import_module(name)
             gc.freeze()
+            atexit.register(gc.unfreeze)  # else Triton lists its frozen objects as leaks
         finally:
             gc.enable()
     return import_module(name)

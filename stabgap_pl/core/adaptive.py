@@ -43,7 +43,7 @@ class Levels:
     ahead: tuple[float, ...] = ()
 
     @classmethod
-    def of(cls, record: Record, task: int) -> "Levels":
+    def of(cls, record: Record, task: int) -> Levels:
         """From the rows of the stretch so far."""
         stretch, (at_switch, *later) = len(record.task_order), record.scores_in_stretch(task)
         if task in record.task_order[:-1]:
@@ -54,7 +54,7 @@ class Levels:
             levels = cls(stretch, ahead=(LEARNED_LEVEL * (1 - EQUAL_WITHIN),) * is_learning)
         return reduce(Levels.after, (score for score in later if not math.isnan(score)), levels)
 
-    def after(self, score: float) -> "Levels":
+    def after(self, score: float) -> Levels:
         is_lowest = score < self.lowest
         ahead = [recovery_level(self.reference, percent) for percent in RECOVERY_PERCENTS] if is_lowest else self.ahead
         return replace(self, lowest=min(score, self.lowest), ahead=tuple(level for level in ahead if level > score))
@@ -90,7 +90,7 @@ class Kept:
         }
 
     @classmethod
-    def load(cls, state: KeptState) -> "Kept":
+    def load(cls, state: KeptState) -> Kept:
         positions, targets = (unpack(text).astype(np.int64) for text in (state["positions"], state["targets"]))
         logits = unpack(state["logits"], "<f4").astype(np.float32).reshape(-1, len(targets))
         reference, lowest, *ahead = unpack(state["levels"]).tolist()
@@ -156,11 +156,11 @@ class _Cell:
     def _levels(self) -> Levels:
         return Levels.of(self._record, self._number) if self._follows_switch or not self.kept else self.kept.levels
 
-    def advance(self, steps: Generator[None, None, None]) -> bool:
+    def advance(self, steps: Generator[None]) -> bool:
         with self._scoring.explaining(self._number, self.task):
             return next(steps, True) is None
 
-    def score(self, in_full: bool) -> Generator[None, None, None]:
+    def score(self, in_full: bool) -> Generator[None]:
         self.depends_on_batch = not self._scoring.predictor.is_independent(self.task)
         kept = None if self.depends_on_batch else self.kept
         if kept is not None and not (in_full or self._follows_switch):

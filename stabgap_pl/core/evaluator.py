@@ -169,7 +169,7 @@ class ModelEvaluator(Evaluator):
     def indices_of(self, task: int, positions: Positions) -> Positions:
         return self._sets[task - 1].indices_of(positions)
 
-    def with_other_samples(self, num_samples: int | None, *, of_other_sets: bool) -> "ModelEvaluator":
+    def with_other_samples(self, num_samples: int | None, *, of_other_sets: bool) -> ModelEvaluator:
         """One with fixed samples: of these sets, later ones included, or of those that `take_sets` gives it."""
         sampling = Sampling(num_samples or self._sampling.num_samples, resample=False, seed=self.seed)
         other = ModelEvaluator({}, replace(self._options, adaptive=False), sampling, self.model, self.host)

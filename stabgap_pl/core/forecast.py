@@ -82,7 +82,7 @@ def margins(logits: Floats, targets: Integers) -> Floats:
     true, others = targets * len(targets) + np.arange(len(targets)), logits.copy("C")
     own = others.take(true)
     others.put(true, -np.inf)
-    return own - others.max(0)  # type: ignore[no-any-return]
+    return own - others.max(0)
 
 
 def comparable(predictions: Floats, are_probabilities: bool) -> Floats:
@@ -100,7 +100,7 @@ def comparable(predictions: Floats, are_probabilities: bool) -> Floats:
             lead = np.clip(np.median(np.partition(depths, 1, axis=0)[1]), 1, LARGEST_LOGIT / _DEPTH_OF_A_MASK)
             is_masked = depths > _DEPTH_OF_A_MASK * lead
             logits = np.where(is_masked, logits.min(0, where=~is_masked, initial=np.inf) - 1, logits)
-        return logits - logits.mean(0)  # type: ignore[no-any-return]
+        return logits - logits.mean(0)
 
 
 def _fit(kept: Floats, known: Floats, samples: Integers) -> _Fit:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol, TypeVar, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
@@ -14,8 +14,6 @@ from stabgap_pl.core.observers import PREDICT_FN_HINT
 from stabgap_pl.core.sharing import Team
 from stabgap_pl.errors import InputError
 from stabgap_pl.storage.schemas import Averaging
-
-Value = TypeVar("Value")
 
 
 class Average(Protocol):
@@ -111,7 +109,7 @@ class Host:
         """Around each forward pass."""
         return nullcontext()
 
-    def agreed(self, value: Value) -> Value:
+    def agreed[Value](self, value: Value) -> Value:
         """The writer's value, in every process."""
         return value
 

@@ -35,7 +35,7 @@ class Markers:
     known: tuple[tuple[Marker, int], ...] = ()
     current: Marker = None
 
-    def after(self, marker: Marker, task: int) -> "Markers":
+    def after(self, marker: Marker, task: int) -> Markers:
         is_new = marker is not None and (marker, task) not in self.known
         return Markers((*self.known, (marker, task)) if is_new else self.known, marker)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from stabgap_pl.core import own_generators
-from stabgap_pl.core.torch_internals import buffer_slots, copy_all, edit_count, list_states, scripted_attributes
+from stabgap_pl.core.torch_internals import buffer_slots, copy_all, edit_count, list_states
 
 ALWAYS_GUARDED_BYTES = 2**18
 _MOST_BYTES_TRIED = 2 * 2**30
@@ -82,8 +82,7 @@ class Guard:
         """Yields a function that puts the model back, and seeds its own generators, for the next pass."""
         parts = [(part, dict(vars(part)), dict(buffer_slots(part).items())) for part in model.modules()]
         own = [value for _, attributes, buffers in parts for value in (*attributes.values(), *buffers.values())]
-        others: list[tuple[Any, Any]] = [(part, held) for part, *_ in parts if (held := scripted_attributes(part))]
-        others += [(state, list(state)) for part, *_ in parts for state in list_states(part)]
+        lists = [(state, list(state)) for part, *_ in parts for state in list_states(part)]
         generators = [slot for part, *_ in parts for slot in own_generators.slots_of(vars(part))]
         guarded = self._guarded(model, [value for value in own if isinstance(value, Tensor)])
         values, edit_counts = TensorCopies(guarded), [*map(edit_count, guarded)] if self._tries_all else []
@@ -96,7 +95,7 @@ class Guard:
             for part, attributes, buffers in parts:
                 refill(vars(part), attributes)
                 refill(buffer_slots(part), buffers)
-            for holder, content in others:
+            for holder, content in lists:
                 refill(holder, content)
             values.restore()
 
@@ -138,10 +137,6 @@ def is_writable(tensor: Tensor) -> bool:
 def refill(holder: Any, content: Any) -> None:
     if isinstance(holder, list):
         holder[:] = content
-    elif isinstance(holder, dict | set):
+    else:
         holder.clear()
         holder.update(content)
-    elif isinstance(holder, nn.Module):  # a scripted one, whose buffer slots are among these
-        for name, value in content.items():
-            if getattr(holder, name) is not value:
-                setattr(holder, name, value)

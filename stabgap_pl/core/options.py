@@ -149,7 +149,7 @@ def _plain_setting(setting: Mapping[str, Any]) -> Setting:
         try:
             plain[key] = json.loads(json.dumps(value, allow_nan=False, default=_plain_value))
             is_flat = isinstance(key, str) and not isinstance(plain[key], dict)
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             is_flat = False
         if not is_flat:
             raise InputError(

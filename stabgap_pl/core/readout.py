@@ -1,12 +1,10 @@
 """Bringing values from the device to the host in one transfer, since each transfer waits for the device."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
-
-Value = TypeVar("Value")
 
 
 class Readout:
@@ -15,7 +13,7 @@ class Readout:
     def __init__(self) -> None:
         self._waiting: list[list[Any]] = []
 
-    def later(self, value: Value) -> Callable[[], Value]:
+    def later[Value](self, value: Value) -> Callable[[], Value]:
         slot: list[Any] = [value]
         if all(tensor.is_cpu for tensor in tensors_in(value)):
             return lambda: value

@@ -111,7 +111,7 @@ def _opening_lrs(scheduler: LRScheduler, lrs: list[float]) -> list[float]:
             for group, lr in zip(groups, lrs, strict=False):
                 group["lr"] = lr
         return _lrs(scheduler)
-    except (AttributeError, NotImplementedError):  # another library's scheduler, which sets the LR outright
+    except AttributeError, NotImplementedError:  # another library's scheduler, which sets the LR outright
         return [float(lr) for lr in present]
     finally:
         for group, lr in zip(groups, present, strict=True):

@@ -31,7 +31,7 @@ class Team:
         self._last_meeting: tuple[str, ...] = ()
 
     @classmethod
-    def of_all(cls, processes: int) -> "Team | None":
+    def of_all(cls, processes: int) -> Team | None:
         is_whole_job = processes > 1 and distributed.is_initialized() and distributed.get_world_size() == processes
         return cls() if is_whole_job else None
 

@@ -12,7 +12,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from stabgap_pl.core.model_state import TensorCopies, refill, size_of
-from stabgap_pl.core.torch_internals import own_tensors, scripted_attributes
+from stabgap_pl.core.torch_internals import own_tensors
 
 # Anything larger is a store of samples, not part of what computes a prediction.
 _MOST_BYTES, _MOST_ITEMS = 2**24, 1000
@@ -81,7 +81,6 @@ class Snapshot:
         contents = [dict(one) if isinstance(one, dict) else list(one) for one in self._containers]
         arrays, tensors = [array.copy() for array in self._arrays], TensorCopies(self._tensors)
         classes = [_class_of(part) for part in self._parts]
-        scripted = [(part, own) for part in self._parts if (own := scripted_attributes(part))]
 
         def write() -> None:
             for cell, value in zip(self._cells, cells, strict=True):
@@ -103,8 +102,6 @@ class Snapshot:
                     part.__class__ = kind
                 for name, value in properties.items():
                     setattr(kind, name, value)
-            for part, own in scripted:
-                refill(part, own)
             tensors.restore()
 
         return write

@@ -41,7 +41,7 @@ class SparseEngine:
         self._forward, self._host = forward, host
 
     @classmethod
-    def of(cls, model: nn.Module, host: Host) -> "SparseEngine | None":
+    def of(cls, model: nn.Module, host: Host) -> SparseEngine | None:
         """A model opts in with `relu_layers`: the linear layers, with ReLU between them, that are all it computes."""
         layers = getattr(model, "relu_layers", None) if hasattr(type(model), "relu_layers") else None
         is_plain = host.precision == "32-true" and not host.changes_batches_on_device

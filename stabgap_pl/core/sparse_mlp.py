@@ -37,7 +37,7 @@ class SparseRows:
     width: int
 
     @classmethod
-    def of(cls, inputs: Tensor) -> "SparseRows | None":
+    def of(cls, inputs: Tensor) -> SparseRows | None:
         """None if this path does not apply to these inputs, or would not win."""
         if inputs.device.type != "cpu" or inputs.dtype != torch.float32 or inputs.ndim < 2:
             return None
@@ -54,7 +54,7 @@ class SparseRows:
         runs = (torch.from_numpy(packed).view(-1, _RUN) for packed in (packed_columns, packed_values))
         return cls(next(runs), next(runs), first_runs, dense.shape[1] - 1)
 
-    def select(self, rows: NDArray[np.int64]) -> "SparseRows":
+    def select(self, rows: NDArray[np.int64]) -> SparseRows:
         lengths = self.first_runs[rows + 1] - self.first_runs[rows]
         first_runs = np.concatenate([[0], np.cumsum(lengths)])
         runs = torch.from_numpy(np.arange(first_runs[-1]) + np.repeat(self.first_runs[rows] - first_runs[:-1], lengths))
@@ -65,7 +65,7 @@ class SparseForward:
     """The forward pass of a plain MLP with the weights it has now."""
 
     @classmethod
-    def of(cls, layers: Sequence[nn.Linear]) -> "SparseForward | None":
+    def of(cls, layers: Sequence[nn.Linear]) -> SparseForward | None:
         """None unless these are nothing but float32 layers on the CPU, with weights of an ordinary size."""
         if len(layers) < 2 or not all(map(_is_plain_linear, layers)):
             return None

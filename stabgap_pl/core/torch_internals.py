@@ -37,13 +37,6 @@ def own_tensors(module: nn.Module) -> tuple[list[Tensor], list[Tensor]]:
     return weights, buffers
 
 
-def scripted_attributes(module: nn.Module) -> dict[str, Any]:
-    """What a scripted module keeps outside Python, buffers included. `setattr` writes each back."""
-    concrete_type = vars(module).get("_concrete_type")
-    names = () if concrete_type is None else concrete_type.get_attributes()
-    return {name: getattr(module, name) for name in names if not name.startswith("_") and hasattr(module, name)}
-
-
 def list_states(module: nn.Module) -> list[list[Any]]:
     """The lists in which a torchmetrics metric, such as AUROC, collects what it is given."""
     states = (

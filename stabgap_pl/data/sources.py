@@ -43,12 +43,12 @@ class Images(NamedTuple):
         deviation = (shares * (levels - mean[:, None]) ** 2).sum(1).sqrt()
         return torch.stack([mean, deviation.where(deviation > 0, 1)]).float()
 
-    def split_off(self, share: float, purpose: Purpose) -> tuple["Images", "Images"]:
+    def split_off(self, share: float, purpose: Purpose) -> tuple[Images, Images]:
         """The rest, and `share` of each class. The choice is the same for every seed, as a test set's is."""
-        chosen = np.zeros(len(self.labels), bool)
+        chosen = torch.zeros_like(self.labels, dtype=torch.bool)
         for label in self.labels.unique().tolist():
             members = generator(0, purpose, label).permutation(np.flatnonzero(self.labels == label))
-            chosen[members[: max(1, round(share * len(members)))]] = True
+            chosen[members[: max(1, round(share * len(members)))].tolist()] = True
         return Images(self.pixels[~chosen], self.labels[~chosen]), Images(self.pixels[chosen], self.labels[chosen])
 
 

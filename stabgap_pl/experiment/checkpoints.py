@@ -39,7 +39,7 @@ class SavedRun:
     is_mid_epoch: bool
 
     @classmethod
-    def read(cls, path: Path) -> "SavedRun":
+    def read(cls, path: Path) -> SavedRun:
         path = current(path)
         if not path.is_file():
             raise InputError(f"There is no checkpoint file {path}. A run keeps one in <folder>/{LAST_CHECKPOINT}.")

@@ -2,7 +2,6 @@
 
 import signal
 import warnings
-from inspect import signature
 from pathlib import Path
 from typing import Any
 
@@ -93,9 +92,7 @@ def _log_hyperparameters(experiment: Experiment, summary: dict[str, Any]) -> Non
     metrics = {f"hparams/{name}": summary[name] for name in RUN_METRICS if summary[name] is not None}
     for logger in experiment.trainer.loggers:
         if isinstance(logger, TensorBoardLogger):
-            takes_step = "step" in signature(logger.log_hyperparams).parameters  # from Lightning 2.5
-            at_step = [experiment.evaluation.monitor.record.step] if takes_step else []
-            logger.log_hyperparams(parameters, metrics, *at_step)
+            logger.log_hyperparams(parameters, metrics, experiment.evaluation.monitor.record.step)
             # The logger wrote this file while it had nothing to put in it; finalising writes it anew.
             Path(logger.log_dir, logger.NAME_HPARAMS_FILE).unlink(missing_ok=True)
         else:

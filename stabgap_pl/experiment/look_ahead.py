@@ -26,7 +26,7 @@ class Argument:
     values: dict[str, Any] | None = None
 
     @classmethod
-    def of(cls, key: str, value: Any) -> "Argument":
+    def of(cls, key: str, value: Any) -> Argument:
         return cls([f"--{key}={json.dumps(value, default=str)}"], key, value)
 
 

@@ -99,7 +99,7 @@ def is_newer_than_its_import(path: Path) -> bool:
     try:
         with Path(cache_from_source(str(path))).open("rb") as cached:
             flags, *imported = struct.unpack("<4x3I", cached.read(16))
-    except (OSError, struct.error):
+    except OSError, struct.error:
         return False
     return not (flags or sys.dont_write_bytecode) and imported != [int(path.stat().st_mtime), path.stat().st_size]
 
@@ -107,7 +107,7 @@ def is_newer_than_its_import(path: Path) -> bool:
 def without_comments(source: bytes) -> bytes:
     try:
         return ast.unparse(ast.parse(source)).encode()
-    except (SyntaxError, ValueError):
+    except SyntaxError, ValueError:
         return source
 
 

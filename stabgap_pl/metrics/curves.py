@@ -61,7 +61,7 @@ class Curves:
     is_estimate: bool = False
 
     @property
-    def raw(self) -> "Curves | None":
+    def raw(self) -> Curves | None:
         """The curves of the weights being trained, where `scores` are those of their average."""
         if self.raw_scores is None:
             return None
@@ -125,13 +125,13 @@ class Curves:
             scores[task - 1] = self.at(task, end) if without_updates is None else without_updates
         return scores
 
-    def cut(self, first_step: int, last_step: int) -> "Curves":
+    def cut(self, first_step: int, last_step: int) -> Curves:
         """Only the rows from `first_step` to `last_step`, both included."""
         rows = slice(*self.steps.searchsorted([first_step, last_step + 1]))
         lr, raw = (None if column is None else column[rows] for column in (self.lr, self.raw_scores))
         return replace(self, steps=self.steps[rows], scores=self.scores[rows], lr=lr, raw_scores=raw)
 
-    def smoothed(self, weight: float, so_far: Mapping[int, float] | None = None) -> "Curves":
+    def smoothed(self, weight: float, so_far: Mapping[int, float] | None = None) -> Curves:
         """Each curve's moving average, started at the switch at which its task arrives.
 
         For curves that were `cut`, `so_far` has the averages at their first row, by task.

@@ -36,7 +36,7 @@ class Extremes:
     worst: float = math.inf
     tail: Values = field(default_factory=lambda: np.empty(0))
 
-    def after(self, values: Values, own: int) -> "Extremes":
+    def after(self, values: Values, own: int) -> Extremes:
         """With `values` read too, of which the first `own` are from the task's own training."""
         joined = np.concatenate([self.tail, values])
         return Extremes(

@@ -34,7 +34,7 @@ class _Measured:
     ends: tuple[int, ...] = ()
     final_scores: list[list[float | None]] = field(default_factory=list)
     gaps: list[Gap] = field(default_factory=list)
-    summed_score: float = 0.0
+    summed_scores: list[float] = field(default_factory=list)
     extremes: dict[int, Extremes] = field(default_factory=dict)
     steps_to_90: dict[int, int | None] = field(default_factory=dict)
     smoothed_heights: list[float] = field(default_factory=list)
@@ -86,7 +86,7 @@ class Summarizer:
             curves.task_ends,
             earlier.final_scores + final_scores,
             earlier.gaps + gaps,
-            sum((stability.summed_score(curves, stretch) for stretch in stretches), earlier.summed_score),
+            earlier.summed_scores + [stability.summed_score(curves, stretch) for stretch in stretches],
             {task: _extremes(curves, task, since, earlier.extremes.get(task)) for task in seen},
             earlier.steps_to_90
             | {task: stability.steps_to_reach(curves, task, stability.LEARNED_LEVEL) for task in arrived},
@@ -156,7 +156,7 @@ def _run_metrics(curves: Curves, measured: _Measured) -> dict[str, float | None]
         "wc_acc": stability.wc_acc(final[trained[-1]], fmean(worst), len(set(trained))) if has_wc_acc else None,
         **{f"wf{window}": fmean(one.falls[window] for one in extremes.values()) for window in stability.WINDOWS},
         **{f"wp{window}": fmean(one.rises[window] for one in extremes.values()) for window in stability.WINDOWS},
-        "anytime_accuracy": measured.summed_score / steps if steps else None,
+        "anytime_accuracy": sum(measured.summed_scores) / steps if steps else None,
         "mean_steps_to_90": _mean_if_all([measured.steps_to_90.get(task) for task in later]),
     }
 

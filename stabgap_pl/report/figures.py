@@ -102,7 +102,7 @@ def _draw_scores(ax: Axes, means: MeanCurves) -> None:
     for task, band in enumerate(means.tasks, 1):
         draw_band(ax, *band, style.task_colour(means.example, task))
     style.mark_switches(ax, means.example.switches)
-    ax.set_xlim(0, max(1, *(steps.max(initial=0) for steps, _, _ in means.tasks)))
+    ax.set_xlim(0, max(1, *(int(steps.max(initial=0)) for steps, _, _ in means.tasks)))
 
 
 def _range_of_gaps(study: Study) -> tuple[float | None, float | None]:

@@ -34,7 +34,7 @@ class Run:
     channel: str = ""
 
     @classmethod
-    def read(cls, folder: Path) -> "Run | None":
+    def read(cls, folder: Path) -> Run | None:
         try:
             metrics = read_metrics(folder)
         except (InputError, OSError) as error:

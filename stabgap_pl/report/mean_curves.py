@@ -36,7 +36,7 @@ class MeanCurves:
     strides: tuple[int, int]
 
     @classmethod
-    def of(cls, runs: list[Curves], task: int | None) -> "MeanCurves":
+    def of(cls, runs: list[Curves], task: int | None) -> MeanCurves:
         """`task` is that of `around`; by default, each run's first."""
         tasks, raw = range(1, len(runs[0].task_names) + 1), [run.raw for run in runs if run.raw is not None]
         shared_ends = set.intersection(*({*run.task_ends} for run in runs))

@@ -68,7 +68,7 @@ class Table:
         mark = "" if text.getvalue().isascii() else "\N{BYTE ORDER MARK}"  # without it, Excel garbles other letters
         return mark + text.getvalue()
 
-    def _with_columns(self, part: slice) -> "Table":
+    def _with_columns(self, part: slice) -> Table:
         headers, *rows = ([row[0], *row[part]] for row in (self.headers, *self.rows))
         return Table(headers, rows)
 

@@ -34,7 +34,7 @@ class _Point:
     deviation: Values
 
     @classmethod
-    def of(cls, study: Study, group: Group, metric: str) -> "_Point":
+    def of(cls, study: Study, group: Group, metric: str) -> _Point:
         cells = [[*metric_cell(group, name, study.measure).numbers("").values()] for name in ("mean_height", metric)]
         mean, deviation, _ = np.array(cells, dtype=float).T
         return cls(mean, deviation)

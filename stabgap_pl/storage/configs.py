@@ -49,7 +49,7 @@ def read_run_config(folder: Path) -> dict[str, Any]:
     """The config of a run of `stabgap fit`; empty if the run is from another program, which may write one too."""
     try:
         config = yaml.load((folder / CONFIG_FILE).read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
-    except (OSError, yaml.YAMLError):
+    except OSError, yaml.YAMLError:
         return {}
     is_ours = isinstance(config, dict) and {"eval.num_samples", "scheduler_reset.enabled"} <= flatten(config).keys()
     return config if is_ours else {}

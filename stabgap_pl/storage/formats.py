@@ -2,20 +2,18 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, cast
 
 import msgspec
 
 from stabgap_pl.errors import InputError
 from stabgap_pl.storage import migrations, schemas
 
-Content = TypeVar("Content", bound=Mapping[str, Any])
-
 VERSION_KEY = "format_version"
 
 
 @dataclass(frozen=True)
-class Format(Generic[Content]):
+class Format[Content: Mapping[str, Any]]:
     """`migrations[n]` turns version n + 1 into the next."""
 
     schema: type[Content]

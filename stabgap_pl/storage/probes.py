@@ -54,7 +54,7 @@ class ProbesWriter:
 def _appended(path: Path, columns: list[str], rows: list[Row]) -> bool:
     try:
         _add(current(path).resolve(strict=True), columns, rows, "a")
-    except (FileNotFoundError, PermissionError):  # it was deleted, or a spreadsheet holds it open
+    except FileNotFoundError, PermissionError:  # it was deleted, or a spreadsheet holds it open
         return False
     return True
 

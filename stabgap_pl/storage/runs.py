@@ -131,7 +131,7 @@ def _columns_as_written(path: Path) -> Columns | None:
     )
     try:  # as JSON, which is parsed exactly and in a third of the time that NumPy takes
         rows = np.array(msgspec.json.decode(b"[%b]" % cells[:-1]), float).reshape(body.count(b"\n"), len(names))
-    except (msgspec.DecodeError, ValueError, TypeError):
+    except msgspec.DecodeError, ValueError, TypeError:
         return None
     columns = dict(zip(names, rows.T, strict=True))
     steps = columns["step"].astype(np.int64)

@@ -205,8 +205,8 @@ class MonitorState(TypedDict):
     directory: str | None
     loggers: list[str]
     probes: ProbesState
-    average: NotRequired["AverageState"]
-    boundaries: NotRequired["BoundaryState"]
+    average: NotRequired[AverageState]
+    boundaries: NotRequired[BoundaryState]
 
 
 class AverageState(TypedDict):

@@ -5,7 +5,6 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
-from typing import TypeVar
 
 from stabgap_pl.errors import InputError
 from stabgap_pl.report.labels import describe_values
@@ -15,8 +14,6 @@ from stabgap_pl.sweep import jobs
 from stabgap_pl.sweep.executors import Workers
 from stabgap_pl.sweep.jobs import Checked, Machine
 from stabgap_pl.sweep.settings import Setting, in_order
-
-Item = TypeVar("Item")
 
 _SETTINGS_CHECKED_AT_ONCE = 200
 
@@ -88,7 +85,9 @@ class Checker:
         return answers + (self._ask(broken) if broken else [])
 
 
-def grouped_by_shared_part(items: Iterable[Item], setting_of: Callable[[Item], Setting], size: int) -> list[list[Item]]:
+def grouped_by_shared_part[Item](
+    items: Iterable[Item], setting_of: Callable[[Item], Setting], size: int
+) -> list[list[Item]]:
     groups = defaultdict(list)
     for item in items:
         groups[setting_of(item).shared_part].append(item)

@@ -64,7 +64,7 @@ class Outcome:
     found_contents: dict[str, str] | None = None
 
     @classmethod
-    def of_folder(cls, identity: Identity, folder: Path) -> "Outcome":
+    def of_folder(cls, identity: Identity, folder: Path) -> Outcome:
         files = (path for path in folder.rglob("*") if path.is_file())
         return cls(identity, {path.relative_to(folder).as_posix(): path.read_bytes() for path in files})
 

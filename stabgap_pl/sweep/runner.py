@@ -45,7 +45,7 @@ class Runner:
     """
 
     def __init__(
-        self, folder: SweepFolder, workers: Workers, engine: Engine, rank_by: str, progress: "tqdm[Any]"
+        self, folder: SweepFolder, workers: Workers, engine: Engine, rank_by: str, progress: tqdm[Any]
     ) -> None:
         self.workers, self.folder, self._engine, self._rank_by = workers, folder, engine, rank_by
         self._progress, self._stored = progress, folder.run_names()

@@ -76,7 +76,7 @@ class Setting:
             owner[rest] = value
         return setting
 
-    def without(self, keys: set[str]) -> "Setting":
+    def without(self, keys: set[str]) -> Setting:
         overrides, values = ({k: v for k, v in own.items() if k not in keys} for own in (self.overrides, self.values))
         return replace(self, overrides=overrides, values=values)
 

@@ -53,13 +53,13 @@ class Probe:
         given |= {"samples": samples, "name": name}  # type: ignore[dict-item]
         vars(self).update({key: value for key, value in given.items() if value is not None})
 
-    def measure(self, now: "Moment") -> None:
+    def measure(self, now: Moment) -> None:
         """Called before a task's first update, on the probe's cadence, and after the task's last update."""
 
-    def prepare(self, now: "Moment") -> None:
+    def prepare(self, now: Moment) -> None:
         """Called one update before each step of the cadence, for a probe that compares two steps."""
 
-    def task_ended(self, now: "Moment") -> None:
+    def task_ended(self, now: Moment) -> None:
         """Called after a task's last `measure`. The task may yet go on, so changes to `now.memory` are not kept."""
 
     def is_due(self, steps_in_task: int, has_old_tasks: bool) -> bool:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import torch
 from lightning.pytorch import Callback, Trainer
@@ -21,8 +21,6 @@ if TYPE_CHECKING:  # the two packages' hooks differ only in the copies of the cl
 
 else:
     from pytorch_lightning import Callback as OtherPackagesCallback
-
-Kind = TypeVar("Kind")
 
 
 class StabgapCallback(Callback, OtherPackagesCallback):
@@ -173,7 +171,7 @@ class ContinuingCallback(UpdateCallback):
         self.restore(states[self.state_key])
 
 
-def callbacks_of(trainer: Trainer, kind: type[Kind]) -> list[Kind]:
+def callbacks_of[Kind](trainer: Trainer, kind: type[Kind]) -> list[Kind]:
     return [callback for callback in trainer.callbacks if isinstance(callback, kind)]  # type: ignore[attr-defined]
 
 

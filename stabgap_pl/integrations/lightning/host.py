@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 
-from stabgap_pl.core.host import Average, Host, ScalarLog, Value
+from stabgap_pl.core.host import Average, Host, ScalarLog
 from stabgap_pl.core.sharing import Team
 from stabgap_pl.errors import InputError
 from stabgap_pl.integrations.lightning.internals import epoch_counter, is_a, overrides
@@ -76,7 +76,7 @@ class LightningHost(Host):
     def predicting(self) -> AbstractContextManager[Any]:
         return self._trainer.precision_plugin.val_step_context()
 
-    def agreed(self, value: Value) -> Value:
+    def agreed[Value](self, value: Value) -> Value:
         return self._trainer.strategy.broadcast(value)
 
     def default_folder(self) -> str:

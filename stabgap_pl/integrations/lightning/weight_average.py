@@ -67,7 +67,7 @@ class WeightAverageCallback(ContinuingCallback):
         """Within the block, the module computes with the average. No live value is copied or written."""
         return nullcontext() if self.decay is None else self._average.applied(module)
 
-    def carry_on(self, earlier: "WeightAverageCallback | None") -> None:
+    def carry_on(self, earlier: WeightAverageCallback | None) -> None:
         """Take the place of the callback that has averaged this run so far."""
         if not self._average.updates:
             if earlier is None or not earlier._average.updates:
@@ -107,7 +107,7 @@ class WeightAverageCallback(ContinuingCallback):
         if trainer.ckpt_path is None:
             average = self._average if self._belongs_to(pl_module) else None
         else:  # the weights are the checkpoint's now, so only its average fits them
-            average = self._average_in_checkpoint(trainer)
+            average = self._average_in_checkpoint()
             if average is not None and (self._module is pl_module or self._module is None):
                 self._average, self._module = average, pl_module
         if average is not None:
@@ -135,10 +135,8 @@ class WeightAverageCallback(ContinuingCallback):
         self.reset()
         self._average = self._read(state)
 
-    def _average_in_checkpoint(self, trainer: Trainer) -> WeightAverage | None:
+    def _average_in_checkpoint(self) -> WeightAverage | None:
         states, self._saved_states = self._saved_states, None
-        if states is None:  # Lightning 2.4 shows callbacks the checkpoint only in a fit
-            states = trainer.strategy.load_checkpoint(str(trainer.ckpt_path)).get("callbacks")
         if states is None and self._average.updates:
             raise InputError(
                 "A checkpoint saved with save_weights_only has no average. Save whole checkpoints, or use a Trainer "

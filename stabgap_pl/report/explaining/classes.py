@@ -51,7 +51,7 @@ def picture(subject: Subject, probe: str) -> Picture | None:
     return Picture(probe, "Who suffers?", caption, figure, " ".join(filter(None, sentences)))
 
 
-def _who_loses(subject: Subject, curves: list["pd.Series[float]"], losses: list["pd.Series[float]"]) -> str:
+def _who_loses(subject: Subject, curves: list[pd.Series[float]], losses: list[pd.Series[float]]) -> str:
     if not any(map(fall, curves)):
         return f"{subject.task_name} never falls below its accuracy at the switch."
     worst = {own.idxmax() for own in losses}
@@ -77,7 +77,7 @@ def _where_they_go(flips: list[pd.DataFrame], by_class: list[pd.DataFrame]) -> s
     )
 
 
-def _when_masked(subject: Subject, plain: list["pd.Series[float]"], masked: list["pd.Series[float]"]) -> list[str]:
+def _when_masked(subject: Subject, plain: list[pd.Series[float]], masked: list[pd.Series[float]]) -> list[str]:
     return [
         f"With the logits masked to the task's classes, the height is {spread(map(fall, masked))} points.",
         wording.verdict(

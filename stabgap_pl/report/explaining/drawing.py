@@ -23,7 +23,7 @@ def panels(*titles: str) -> tuple[Figure, list[Axes]]:
     return figure, axes
 
 
-def draw_runs(ax: Axes, curves: Sequence["pd.Series[float]"], colour: Any, label: str, **line: Any) -> None:
+def draw_runs(ax: Axes, curves: Sequence[pd.Series[float]], colour: Any, label: str, **line: Any) -> None:
     """The mean and the standard deviation, at the points that all runs have."""
     if curves:
         table = pd.concat(curves, axis=1).dropna().sort_index()

@@ -49,7 +49,7 @@ def picture(subject: Subject, probe: str) -> Picture | None:
     return Picture(probe, "Does the old loss push back at the switch?", caption, figure, " ".join(sentences))
 
 
-def _at_the_switch(subject: Subject, probe: str) -> list["pd.Series[float]"]:
+def _at_the_switch(subject: Subject, probe: str) -> list[pd.Series[float]]:
     rows = [own.iloc[0] for own in subject.rows(probe, of_task=False)]
     return rows if all(row.name == 0 and pd.notna(row["cosine"]) for row in rows) else []
 

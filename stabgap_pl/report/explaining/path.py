@@ -58,7 +58,7 @@ def picture(subject: Subject, probe: str) -> Picture | None:
     )
 
 
-def _lines(subject: Subject, probe: str, tasks: list[int] | None = None) -> list["pd.Series[float]"]:
+def _lines(subject: Subject, probe: str, tasks: list[int] | None = None) -> list[pd.Series[float]]:
     """Empty unless each run has a line with a score at every point."""
     tasks = tasks or [subject.gap.task] * len(subject.runs)
     found = [run.rows(probe, subject.gap.stretch, task) for run, task in zip(subject.runs, tasks, strict=True)]
@@ -66,7 +66,7 @@ def _lines(subject: Subject, probe: str, tasks: list[int] | None = None) -> list
     return [rows.set_index("position")["score"] for rows in found] if is_whole else []
 
 
-def _in_training(run: ProbedRun, task: int, stretch: int) -> "pd.Series[float]":
+def _in_training(run: ProbedRun, task: int, stretch: int) -> pd.Series[float]:
     start, end = run.curves.start_of(stretch), run.curves.end_of(stretch)
     steps, scores = run.curves.between(task, start, end)
     return pd.Series(scores, (steps - start) / (end - start))

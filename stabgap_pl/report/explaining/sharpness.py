@@ -49,7 +49,7 @@ def picture(subject: Subject, probe: str) -> Picture | None:
     return Picture(probe, "Is a fall the switch, or an LR too large?", caption, figure, " ".join(sentences))
 
 
-def _products(subject: Subject, probe: str) -> list["pd.Series[float]"]:
+def _products(subject: Subject, probe: str) -> list[pd.Series[float]]:
     """At the switch itself, with the LR of the update that follows."""
     found = []
     for run, rows in zip(subject.runs, subject.rows(probe, of_task=False), strict=False):
@@ -58,14 +58,14 @@ def _products(subject: Subject, probe: str) -> list["pd.Series[float]"]:
     return found if all(map(len, found)) else []
 
 
-def _lrs(run: ProbedRun, stretch: int) -> "pd.Series[float]":
+def _lrs(run: ProbedRun, stretch: int) -> pd.Series[float]:
     """By the steps since the switch."""
     curves = run.curves
     lrs = pd.Series(curves.lr, curves.steps - curves.start_of(stretch)).dropna()
     return lrs.loc[1 : curves.end_of(stretch) - curves.start_of(stretch) if stretch <= len(curves.task_ends) else None]
 
 
-def _at_the_switch(subject: Subject, probe: str, sharpness: list["pd.Series[float]"]) -> list[str]:
+def _at_the_switch(subject: Subject, probe: str, sharpness: list[pd.Series[float]]) -> list[str]:
     before = [run.rows(probe, subject.gap.stretch - 1) for run in subject.runs]
     new = subject.column(probe, "new_task_sharpness", of_task=False)
     text = f"At the switch the sharpness is {spread_of_any_size(own.iloc[0] for own in sharpness)}"
@@ -74,7 +74,7 @@ def _at_the_switch(subject: Subject, probe: str, sharpness: list["pd.Series[floa
     return [text + (f"; the new task's own is {spread_of_any_size(own.iloc[0] for own in new)}." if new else ".")]
 
 
-def _beside_the_limit(subject: Subject, products: list["pd.Series[float]"]) -> list[str]:
+def _beside_the_limit(subject: Subject, products: list[pd.Series[float]]) -> list[str]:
     sentences = []
     if all(0 in own for own in products):
         sentences.append(f"Times the first update's LR, that is {spread((own[0] for own in products), 2)}.")
@@ -94,7 +94,7 @@ def _beside_the_limit(subject: Subject, products: list["pd.Series[float]"]) -> l
     return sentences
 
 
-def _at_the_lowest_point(subject: Subject, products: list["pd.Series[float]"]) -> str:
+def _at_the_lowest_point(subject: Subject, products: list[pd.Series[float]]) -> str:
     lowest = [gap["time_to_min"] for gap in subject.gaps]
     lrs, text = [_lrs(run, subject.gap.stretch) for run in subject.runs], ""
     if all(at in own and own.nunique() > 1 for at, own in zip(lowest, lrs, strict=True)):

@@ -45,9 +45,9 @@ class ProbedRun:
     def _read(self, name: str, count: int) -> pd.DataFrame:
         path = table_path(self.run.folder, name)
         try:
-            rows = pd.read_csv(path, keep_default_na=False, na_values=[""], float_precision="round_trip")
+            rows = pd.read_csv(path, keep_default_na=False, na_values=[""])
             is_whole = {*LEADING_COLUMNS} <= {*rows} and len(rows) >= count
-        except (OSError, ValueError):
+        except OSError, ValueError:
             is_whole = False
         if not is_whole:
             raise InputError(f"{path} is missing, cut short or not as stabgap wrote it.")
@@ -89,7 +89,7 @@ class Subject:
         found = [run.rows(table, self.gap.stretch, self.gap.task if of_task else None) for run in self.runs]
         return found if all(map(len, found)) else []
 
-    def column(self, table: str, name: str, *, of_task: bool = True) -> list["pd.Series[float]"]:
+    def column(self, table: str, name: str, *, of_task: bool = True) -> list[pd.Series[float]]:
         """Likewise. Empty cells are left out."""
         found = [rows[name].dropna() for rows in self.rows(table, of_task=of_task)]
         return found if all(map(len, found)) else []
@@ -110,10 +110,10 @@ def shared_gaps(gaps: list[dict[GapKey, Gap]]) -> list[GapKey]:
     return [key for key in gaps[0] if all(key in own for own in gaps)]
 
 
-def fall(curve: "pd.Series[float]") -> float:
+def fall(curve: pd.Series[float]) -> float:
     """From its first value to its lowest."""
     return float(curve.iloc[0] - curve.min())
 
 
-def lowest_step(curve: "pd.Series[float]") -> int:
+def lowest_step(curve: pd.Series[float]) -> int:
     return int(curve.index[int(curve.argmin())])

@@ -44,7 +44,7 @@ class Cells:
     separator: str
     may_be_large: bool
 
-    def scores(self, column: "pd.Series[float]") -> tuple[Values, bool]:
+    def scores(self, column: pd.Series[float]) -> tuple[Values, bool]:
         """The numbers, and whether they have percent signs."""
         if pd.api.types.is_numeric_dtype(column):
             return np.asarray(column, np.float64), False
@@ -55,7 +55,7 @@ class Cells:
             self._refuse(column, unsure[codes], "has no % sign as others do, so it may be a fraction. Add the sign")
         return values[codes], bool(signed.any())
 
-    def steps(self, column: "pd.Series[float]") -> Values:
+    def steps(self, column: pd.Series[float]) -> Values:
         if pd.api.types.is_numeric_dtype(column):
             return np.asarray(column, np.float64)
         codes, text = _distinct(column)
@@ -63,10 +63,10 @@ class Cells:
 
     def _numbers(
         self,
-        column: "pd.Series[float]",
+        column: pd.Series[float],
         codes: NDArray[np.intp],
-        text: "pd.Series[str]",
-        settle: Callable[["pd.Series[str]", str], str | None],
+        text: pd.Series[str],
+        settle: Callable[[pd.Series[str], str], str | None],
     ) -> Values:
         text = text.mask(text.isin(_MISSING), "nan").str.replace("\N{MINUS SIGN}", "-")
         text = text.str.replace(_SPACE_BETWEEN_THOUSANDS, "", regex=True)
@@ -93,10 +93,10 @@ class Cells:
             wrong = pd.to_numeric(text, errors="coerce").isna() & (text != "nan")
             self._refuse(column, np.asarray(wrong)[codes], "is not a number")
 
-    def _mark_in_scores(self, text: "pd.Series[str]", found: str) -> str | None:
+    def _mark_in_scores(self, text: pd.Series[str], found: str) -> str | None:
         return (self.mark() or ("." if found == "." else None)) if self.may_be_large else found
 
-    def _mark_in_steps(self, text: "pd.Series[str]", found: str) -> str | None:
+    def _mark_in_steps(self, text: pd.Series[str], found: str) -> str | None:
         mark = self.mark() or ("." if self.separator == "," else None)
         is_whole = text[text.str.fullmatch(_EITHER)].str.endswith("000").all()
         # A format that wrote step 1 as 1.000 would not write step 900 as 900.
@@ -109,13 +109,13 @@ class Cells:
             return _OTHER_MARK[found]
         return mark
 
-    def _refuse(self, column: "pd.Series[float]", wrong: NDArray[np.bool_], problem: str) -> NoReturn:
+    def _refuse(self, column: pd.Series[float], wrong: NDArray[np.bool_], problem: str) -> NoReturn:
         row = int(wrong.argmax())
         cell = str(column.iloc[row])[:40]
         raise InputError(f"{self.path}: {cell!r} in column {column.name!r}, data row {row + 1}, {problem}.") from None
 
 
-def _distinct(column: "pd.Series[float]") -> tuple[NDArray[np.intp], "pd.Series[str]"]:
+def _distinct(column: pd.Series[float]) -> tuple[NDArray[np.intp], pd.Series[str]]:
     """Text is slow to work on, and scores repeat."""
     codes, cells = pd.factorize(column.fillna("").astype(str))
     return codes, pd.Series([cell.strip().lower() for cell in cells], dtype=object)

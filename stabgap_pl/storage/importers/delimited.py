@@ -82,7 +82,6 @@ def _parse(path: Path, step_column: str | None, options: Options) -> tuple[pd.Da
         with path.open(encoding="utf-8-sig") as file, warnings.catch_warnings():
             warnings.simplefilter("error", pd.errors.ParserWarning)  # it would drop the cells beyond the header
             warnings.simplefilter("ignore", pd.errors.DtypeWarning)
-            warnings.filterwarnings("ignore", "The .float_precision")  # pandas 2 needs it to read numbers exactly
             for _ in range(header_row):
                 file.readline()
             return pd.read_csv(
@@ -91,7 +90,6 @@ def _parse(path: Path, step_column: str | None, options: Options) -> tuple[pd.Da
                 index_col=False,
                 skipinitialspace=True,
                 keep_default_na=False,  # "nan" is kept, since in a loss it means divergence
-                float_precision="round_trip",
                 na_values=[""],
                 **arguments,
             )
@@ -137,7 +135,7 @@ def _task_column(path: Path, table: pd.DataFrame, wanted: str | None) -> str | N
     return found
 
 
-def _labels(column: "pd.Series[Any]") -> NDArray[np.object_]:
+def _labels(column: pd.Series[Any]) -> NDArray[np.object_]:
     """Each cell as text, or None. One empty cell makes pandas read task 1 as 1.0."""
     codes, cells = pd.factorize(column)
     return np.array([*(str(cell).strip().removesuffix(".0") for cell in cells), None], object)[codes]

@@ -118,7 +118,7 @@ def _load_run(folder: Path, stored: dict[str, Any], options: Options) -> Loaded:
 
 
 def _begins_with(names: list[str], wanted: list[str]) -> bool:
-    return len(wanted) <= len(names) and all(map(is_alike, names, wanted))
+    return len(wanted) <= len(names) and all(map(is_alike, names, wanted, strict=False))
 
 
 def _with_a_switch_for_each_experience(columns: list[Column], options: Options) -> Options:

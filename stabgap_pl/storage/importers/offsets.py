@@ -42,7 +42,7 @@ def in_updates(series: list[Series], epochs: Series | None, origin: Origin, swit
         if origin is Origin.AVALANCHE:  # which also evaluates after each part of an online stream
             shift[:-1] = one.steps[1:] != one.steps[:-1]
         for bound, stop in zip(bounds, [*bounds[1:], last + 1], strict=True):
-            first, after = one.steps.searchsorted([bound, bound + 1])
+            first, after = one.steps.searchsorted([bound, bound + 1]).tolist()
             if after > first:
                 shift[first:after] = 0
                 shift[after - 1] = _is_first_update(one.steps, first, after, stop, origin)

@@ -36,10 +36,10 @@ class Series(NamedTuple):
     values: Values
     has_percent_signs: bool = False
 
-    def take(self, which: NDArray[np.bool_] | NDArray[np.intp]) -> "Series":
+    def take(self, which: NDArray[np.bool_] | NDArray[np.intp]) -> Series:
         return self._replace(rows=self.rows[which], steps=self.steps[which], values=self.values[which])
 
-    def by_step(self) -> "Series":
+    def by_step(self) -> Series:
         is_sorted = (self.steps[1:] >= self.steps[:-1]).all()
         return self if is_sorted else self.take(np.argsort(self.steps, kind="stable"))
 

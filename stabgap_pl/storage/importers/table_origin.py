@@ -40,7 +40,7 @@ def table_origin(path: Path, table: pd.DataFrame, step_name: str, steps: Values,
     return Origin.PERHAPS_LIGHTNING
 
 
-def _is_ours(train_task: "pd.Series[float]", steps: Values) -> bool:
+def _is_ours(train_task: pd.Series[float], steps: Values) -> bool:
     """Anyone may use our names. We also count tasks from 1, and write each step once."""
     counts_from_1 = (pd.to_numeric(train_task.dropna(), errors="coerce") >= 1).all()
     return bool(counts_from_1) and pd.Series(steps).dropna().is_unique

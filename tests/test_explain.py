@@ -111,6 +111,51 @@ def test_it_says_when_the_curves_do_not_repeat(explain, pictures):
     assert "Repeating" not in explain(run, "--out=page", "--task=2")
 
 
+@pytest.mark.parametrize("other_update", ["--data.replay=none", "--trainer.gradient_clip_val=0.01"])
+def test_sgds_limit_is_not_held_against_another_update(explain, pictures, other_update):
+    assert "not known to use" in explain(fit(other_update, "--eval.probes=sharpness"))
+
+
+def test_skipped_steps_give_bounds_and_no_verdict_against_the_line(explain, pictures):
+    model, (inputs, labels) = network(), eval_sets()[0].tensors
+    learn(model, [(inputs, labels)] * 50)
+    with GapMonitor(model, eval_sets(2), pretrained_tasks=1, probes="all", every_n_steps=2, dirpath="run") as monitor:
+        monitor.begin_task()
+        for shift in (9, -7.5, -1.5, 0):  # the deepest dip is skipped
+            model[2].bias.data[0] += shift
+            monitor.step()
+        # Hidden units that swap places give the same function, but a dip on the line.
+        for weights, dimension in ((model[0].weight, 0), (model[0].bias, 0), (model[2].weight, 1)):
+            weights.data = weights.data.roll(1, dimension)
+        monitor.step()
+    text = explain("run")
+    assert "falls by at least" in text
+    assert "The skipped steps leave open" in text
+
+
+def test_a_repeat_follows_the_live_weights_and_says_that_it_went_further(explain, pictures):
+    run = fit("--ema.decay=0.9", "--trainer.max_steps=17")
+    config = Path(run, "config.yaml")  # as if the run had been killed
+    config.write_text(config.read_text().replace("max_steps: 17", "max_steps: -1"))
+    text = explain(run)
+    assert "The run stopped at step 17, but this page has the repeat's 36 steps." in text
+    assert f"falls by {max(gap['height'] for gap in metrics(fit())['gaps']):.1f} points" in text
+
+
+def test_a_probe_that_refuses_the_model_leaves_the_others(explain, pictures):
+    assert "The probe head cannot measure" in explain(fit(f"--model.network={__name__}.Prototypes"))
+    assert [*pictures] == [name for name in FIVE if name != "head"]
+
+
+class Prototypes(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.prototypes = nn.Linear(784, 8), nn.Parameter(torch.randn(8, 10))
+
+    def forward(self, images):
+        return self.body(images.flatten(1)) @ self.prototypes
+
+
 def test_one_setting_of_a_sweep(explain, pictures, capsys):
     sweeps.write(seeds=2, grid={sweeps.LR: [0.1, 0.15]}, set=sweeps.SMALL | {"eval.probes": ["classes"]})
     sweeps.sweep("--engine=stacked")

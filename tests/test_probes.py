@@ -162,6 +162,35 @@ def test_head_tells_a_disturbed_head_from_disturbed_features(probe):
     assert {*rows.features} == {"output of 0" if probe.layer else "input of 1"}
 
 
+class Heads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.body, self.heads, self.scale = (
+            nn.Linear(6, 4),
+            nn.ModuleList(nn.Linear(4, 3) for _ in "ab"),
+            nn.PReLU(6, 1),
+        )
+
+    def forward(self, inputs):
+        return self.scale(torch.cat([head(self.body(inputs)) for head in self.heads], 1)).softmax(1)
+
+
+@pytest.mark.parametrize(
+    ("options", "heads", "knows_task"),
+    [
+        ({}, [1, 1], 0),
+        ({"predict_fn": lambda model, batch, task: (model(batch[0])[:, 3 * task :][:, :3], batch[1])}, [0, 1], 1),
+        ({"task_incremental": [[0, 1, 2], [0, 1, 2, 3]]}, [1, 1], 1),
+    ],
+)
+def test_head_finds_the_layer_that_gives_the_logits_and_keeps_it_when_they_are_bent(options, heads, knows_task):
+    model = Heads()
+    switch_to(model, eval_sets(2), "head", lambda: model.scale.weight.uniform_(-1, 1), **options)
+    assert table("head").features.tolist() == [f"input of heads.{head}" for head in heads] * 2
+    assert {*table("head").knows_task} == {knows_task}
+
+
 def test_no_sample_is_in_the_class_mean_that_scores_it():
     model = network()
     switch_to(model, eval_sets(2), "head")
@@ -195,7 +224,7 @@ class RecklessProbe(Probe):
     def measure(self, now):
         with torch.enable_grad():
             now.loss(now.task).backward()
-        now.model.train()(torch.randn(4, 6))
+        now.model.requires_grad_().train()(torch.randn(4, 6))
         for weights in now.model.parameters():
             weights.add_(np.random.rand())
         now.memory["calls"] = now.memory.get("calls", 0) + 1
@@ -215,6 +244,7 @@ def test_training_and_its_curves_stay_the_same_and_a_resume_gives_the_same_files
         shutil.rmtree(folder, ignore_errors=True)
         model, summed = network(nn.BatchNorm1d(16), nn.Dropout(0.3)), []
         model[0].weight.register_hook(lambda gradient: summed.append(gradient.sum().item()))
+        model[0].bias.requires_grad = False
         optimizer = torch.optim.SGD(model.parameters(), lr=0.2)
         monitor = GapMonitor(model, eval_sets(), probes=probes, dirpath=folder, **options)
         for step, (inputs, targets) in enumerate(batch for index in range(3) for batch in loader(index)):
@@ -310,7 +340,7 @@ def test_a_run_that_diverges_keeps_its_rows_and_makes_none_up(every_n_steps):
 class Cosine(nn.Module):
     def __init__(self):
         super().__init__()
-        self.body, self.prototypes = nn.Linear(6, 16), nn.Parameter(torch.randn(3, 16))
+        self.body, self.prototypes = nn.Linear(6, 4), nn.Parameter(torch.randn(5, 4))  # fewer features than classes
 
     def forward(self, inputs):
         return functional.normalize(self.body(inputs)) @ self.prototypes.T
@@ -334,7 +364,7 @@ def labels_only(model, batch, task_index):
         ({"probes": Probe(name="mine")}, "would record nothing"),
         ({"probes": HeadProbe(name="../up")}, "small letters"),
         ({"probes": HeadProbe(every_n_steps=0)}, "every_n_steps of the probe head"),
-        ({"probes": "head"}, r"body, does not give the logits.*layer="),
+        ({"probes": "head"}, r"no layer is seen to give the logits.*layer="),
         ({"probes": HeadProbe("backbone")}, "no module 'backbone'"),
         ({"probes": GradientsProbe(samples=[task(0)])}, "no set for 'task_2'"),
         ({"probes": "sharpness", "predict_fn": labels_only}, "loss="),

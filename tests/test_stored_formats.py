@@ -159,4 +159,5 @@ def test_version_1_of_the_probes_with_version_4_of_their_monitor(pictures):
         monitor.load_state_dict(state)
         learn(model, list(loader(1))[3:], monitor)
     for path in (FORMAT_5 / "run/probes").glob("*.csv"):
-        pd.testing.assert_frame_equal(pd.read_csv(f"on/probes/{path.name}"), pd.read_csv(path), rtol=0.02)
+        stored = pd.read_csv(path)
+        pd.testing.assert_frame_equal(pd.read_csv(f"on/probes/{path.name}")[stored.columns], stored, rtol=0.02)

@@ -38,9 +38,9 @@ def explain(args: list[str]) -> int:
     if configs := choosing.configs_to_repeat(runs):
         from stabgap_pl.experiment.repeating import repeat_with_probes
 
-        pairs = zip(runs, configs, strict=True)
-        folders = [repeat_with_probes(run.folder, config, run.metrics, out / _REPEATS) for run, config in pairs]
-        runs, notes = choosing.in_place_of(runs, folders, notes)
+        folders, refusals = repeat_with_probes(runs, configs, out / _REPEATS)
+        runs, repeated = choosing.in_place_of(runs, folders)
+        notes = [repeated, *refusals, *notes]
     subject = Subject([*map(ProbedRun, runs)], choosing.highest_gap(runs, given.task, given.switch))
     for paragraph in write_explanation(subject, page, given.runs[0].resolve().name, notes):
         print(textwrap.fill(printable(paragraph), TERMINAL_WIDTH), end="\n\n")

@@ -10,6 +10,12 @@ if TYPE_CHECKING:
     from stabgap_pl.core.probes.moment import Moment
 
 
+class ProbeError(InputError):
+    """The probe called `name` cannot measure this run."""
+
+    name = ""
+
+
 class Probe:
     """Looks at the weights being trained, and records rows in `probes/NAME.csv`. Subclass it and write `measure`.
 

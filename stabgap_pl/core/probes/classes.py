@@ -7,6 +7,7 @@ from torch import Tensor
 
 from stabgap_pl.core.probes.base import Probe
 from stabgap_pl.core.probes.moment import Moment
+from stabgap_pl.core.trials import MASKED
 
 
 class ClassesProbe(Probe):
@@ -35,7 +36,7 @@ class ClassesProbe(Probe):
                 accuracy=percent(is_right),
                 masked_accuracy=percent(classes[predictions[:, classes].argmax(1)] == labels) if has_logits else None,
                 classes=len(classes),
-                logits=predictions.shape[1] if has_logits else None,
+                logits=(predictions > -MASKED).any(0).sum() if has_logits else None,
             )
             sizes, hits = (own.bincount(minlength=int(classes[-1]) + 1) for own in (labels, labels[is_right]))
             for label, size, right in zip(

@@ -1,19 +1,16 @@
 """Is it the head or the features? Łapacz et al. (2024) asked this."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from stabgap_pl.core.observers import Predicted, joined
+from stabgap_pl.core.observers import Predicted
 from stabgap_pl.core.probes.base import Probe
 from stabgap_pl.core.probes.classes import percent
+from stabgap_pl.core.probes.features import input_of_head, output_of
 from stabgap_pl.core.probes.moment import Moment
-from stabgap_pl.errors import InputError
-
-_NAME_THE_LAYER = 'Name the module whose output is the features, as in HeadProbe(layer="backbone")'
+from stabgap_pl.core.trials import MASKED
 
 
 class HeadProbe(Probe):
@@ -23,7 +20,7 @@ class HeadProbe(Probe):
     it is compared with.
 
     Args:
-        layer: The name of the module whose output is the features. Default: they are the last layer's input.
+        layer: Names the module whose output is the features. Default: the input of the layer that gives the logits.
         **kwargs: Those of `Probe`.
     """
 
@@ -34,75 +31,41 @@ class HeadProbe(Probe):
         self.layer = layer
 
     def measure(self, now: Moment) -> None:
-        found, layers = {}, {}
-        for task in now.tasks:
-            batches, names = zip(*self._features(now, task), strict=True)
-            found[task], layers[task] = joined([*batches]), names[0]
-        if not all(one.predictions.isfinite().all() for one in found.values()):
+        found = {task: self._features(now, task) for task in now.tasks}
+        if not all(batch.predictions.isfinite().all() for batch, _ in found.values()):
             return
-        means = {task: _class_means(one.predictions, one.targets) for task, one in found.items()}
-        for task, (_, features, labels, _) in found.items():
+        means = {task: _class_means(batch.predictions, batch.targets) for task, (batch, _) in found.items()}
+        classes, scored = torch.cat([own for own, _ in means.values()]), {task: now.predictions(task) for task in found}
+        # A model is told its task if the tasks differ in their head, or in the classes that are masked.
+        heads = {
+            (source, *(scored[task].predictions[0] < -MASKED).flatten().tolist()) for task, (_, source) in found.items()
+        }
+        for task, ((_, features, labels, _), source) in found.items():
             distances = {other: torch.cdist(features, centres) for other, (_, centres) in means.items()}
             distances[task] = _without_own_part(distances[task], labels)
-            nearest = torch.cat([classes for classes, _ in means.values()])[
-                torch.cat([*distances.values()], 1).argmin(1)
-            ]
-            scored = now.predictions(task)
-            answers = scored.predictions.argmax(1) if scored.predictions.ndim == 2 else scored.predictions
+            answers = scored[task].predictions
             now.record(
                 task=task,
-                head_accuracy=percent(answers == scored.targets),
-                class_mean_accuracy=percent(nearest == labels),
+                head_accuracy=percent((answers.argmax(1) if answers.ndim == 2 else answers) == scored[task].targets),
+                class_mean_accuracy=percent(classes[torch.cat([*distances.values()], 1).argmin(1)] == labels),
                 class_mean_accuracy_in_task=percent(means[task][0][distances[task].argmin(1)] == labels),
-                features=layers[task],
+                features=source,
+                knows_task=len(heads) > 1,
             )
 
-    def _features(self, now: Moment, task: int) -> Iterator[tuple[Predicted, str]]:
-        """Each batch with its features in place of its predictions, and where they are from."""
-        last: list[Any] = []  # the name, the inputs and the output of the last watched module that has run
-        with ExitStack() as hooks:
-            for name, module in self._watched(now.model).items():
-
-                def keep(_: nn.Module, inputs: Any, output: Any, name: str = name) -> None:
-                    last[:] = name, inputs, output.clone() if self.layer and isinstance(output, Tensor) else output
-
-                hooks.enter_context(module.register_forward_hook(keep))
-            for batch in now.forward(task):
-                features, source = self._features_in(batch, *last or ("", (), None))
-                yield now.counted(task, batch, features.flatten(1).double()), source
-                last.clear()
-
-    def _watched(self, model: nn.Module) -> dict[str, nn.Module]:
-        modules = dict(model.named_modules())
-        if self.layer is None:
-            return {name: module for name, module in modules.items() if _is_a_layer(module)}
-        if self.layer not in modules:
-            raise InputError(f"the model has no module {self.layer!r}; its last are {', '.join([*modules][-6:])}")
-        return {self.layer: modules[self.layer]}
-
-    def _features_in(self, batch: Predicted, name: str, inputs: Any, output: Any) -> tuple[Tensor, str]:
-        features = output if self.layer else next(iter(inputs), None)
-        if not (isinstance(features, Tensor) and features.ndim > 1 and len(features) == len(batch.positions)):
-            raise InputError(f"{self.layer or 'the last layer'} has no features for each sample. {_NAME_THE_LAYER}")
-        if self.layer:
-            return features, f"output of {name}"
-        has_logits = all(isinstance(one, Tensor) and one.ndim > 1 for one in (output, batch.predictions))
-        if not has_logits or output[0].numel() > batch.predictions.shape[1]:
-            raise InputError(f"the last layer to run, {name}, does not give the logits. {_NAME_THE_LAYER}")
-        return features, f"input of {name or 'the model'}"
-
-
-def _is_a_layer(module: nn.Module) -> bool:
-    """Whether it has weights, and no part that has any. The parts of a parametrized layer only compute its weights."""
-    parts = (part for name, part in module.named_children() if name != "parametrizations")
-    return any(True for _ in module.parameters()) and not any(True for part in parts for _ in part.parameters())
+    def _features(self, now: Moment, task: int) -> tuple[Predicted, str]:
+        """Also where they are from."""
+        if self.layer is not None:
+            return output_of(now, task, self.layer), f"output of {self.layer}"
+        known = now.memory.get(str(task), next(reversed(now.memory.values()), None))
+        batch, now.memory[str(task)] = input_of_head(now, task, known)
+        return batch, f"input of {now.memory[str(task)] or 'the model'}"
 
 
 def _class_means(features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     classes, members, sizes = labels.unique(return_inverse=True, return_counts=True)
-    return classes, features.new_zeros(len(classes), features.shape[1]).index_add_(0, members, features) / sizes[
-        :, None
-    ]
+    sums = features.new_zeros(len(classes), features.shape[1]).index_add_(0, members, features)
+    return classes, sums / sizes[:, None]
 
 
 def _without_own_part(distances: Tensor, labels: Tensor) -> Tensor:

@@ -34,6 +34,7 @@ def _set_gradients_aside(model: nn.Module, stack: ExitStack) -> None:
     """Also the hooks on them, which may mask a gradient or sum it up for a method."""
     for weights in model.parameters():
         stack.callback(setattr, weights, "grad", weights.grad)
+        stack.callback(weights.requires_grad_, weights.requires_grad)
         weights.grad = None
     for name, table in hook_tables(model).items():
         if table and "forward" not in name.rpartition(":")[2]:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from stabgap_pl.core.eval_sets import by_name
 from stabgap_pl.core.evaluator import Evaluator, ModelEvaluator
-from stabgap_pl.core.probes.base import Probe
+from stabgap_pl.core.probes.base import Probe, ProbeError
 from stabgap_pl.core.probes.choices import describe
 from stabgap_pl.core.probes.isolation import isolated
 from stabgap_pl.core.probes.moment import Moment, Position
@@ -189,10 +189,11 @@ def _sets_for(keys: list[Any], samples: Any) -> dict[Any, Any]:
 def _naming_the_probe(name: str) -> Iterator[None]:
     try:
         yield
-    except InputError as error:
-        raise InputError(f"The probe {name} cannot measure: {str(error).rstrip('.')}.") from error
     except Exception as error:
-        raise InputError(f"The probe {name} failed with {type(error).__name__}: {str(error)[:300]}") from error
+        cause = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {str(error)[:300]}"
+        refusal = ProbeError(f"The probe {name} cannot measure: {cause.rstrip('.')}.")
+        refusal.name = name
+        raise refusal from error
 
 
 def _check_plain(value: object) -> None:

@@ -32,8 +32,7 @@ def runs_of_one_setting(paths: Sequence[Path], group_by: GroupBy, label: str | N
     group = next(iter(names)) if label is None else find_by_label("--setting", label, names)
     runs = group.finished or [next(run for run in group.runs if run.metrics)]
     others = left_out(run for run in (*group.runs, *(found.strays if label is None else ())) if run not in runs)
-    notes = [] if others == "none" else [f"Runs that are left out: {others}."]
-    return runs, notes + [f"The run is {runs[0].status}, so its last task may be cut short."] * (not group.finished)
+    return runs, [] if others == "none" else [f"Runs that are left out: {others}."]
 
 
 def highest_gap(runs: list[Run], task: int | None, switch: int | None) -> GapKey:
@@ -62,18 +61,18 @@ def configs_to_repeat(runs: list[Run]) -> list[dict[str, Any]]:
     return configs
 
 
-def in_place_of(runs: list[Run], folders: list[Path], notes: list[str]) -> tuple[list[Run], list[str]]:
-    """The repeats in these folders, and the notes with what is known of them."""
+def in_place_of(runs: list[Run], folders: list[Path]) -> tuple[list[Run], str]:
+    """The repeats in these folders, and what is known of them."""
     repeats = [*filter(None, map(Run.read, folders))]
-    differences = [*filter(None, (_difference(*pair) for pair in zip(runs, repeats, strict=True)))]
-    if not differences:
-        return repeats, [
-            f"The probes are from a repeat of {'each' if runs[1:] else 'the'} run, with the same curves.",
-            *notes,
-        ]
-    count = f" in {len(differences)} of {len(runs)} runs" if runs[1:] else ""
-    found = f"The curves did not repeat{count}, so this page is about the repeat and not about the stored run."
-    return repeats, [f"{found} {differences[0]}", *notes]
+    if differences := [*filter(None, map(_difference, runs, repeats, strict=True))]:
+        count = f" in {len(differences)} of {len(runs)} runs" if runs[1:] else ""
+        found = f"The curves did not repeat{count}, so this page is about the repeat and not about the stored run."
+        return repeats, f"{found} {differences[0]}"
+    found = f"The probes are from a repeat of {'each' if runs[1:] else 'the'} run, with the same curves"
+    stored, again = (one[0].curves().steps[-1] for one in (runs, repeats))
+    if again != stored:
+        found += f" as far as both go. The run stopped at step {stored}, but this page has the repeat's {again} steps"
+    return repeats, f"{found}."
 
 
 def _difference(run: Run, repeat: Run) -> str | None:

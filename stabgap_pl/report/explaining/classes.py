@@ -44,7 +44,7 @@ def picture(subject: Subject, probe: str) -> Picture | None:
     if can_mask:
         sentences += _when_masked(subject, plain, masked)
     elif masked:
-        sentences.append("The task has every class, so masking the logits changes nothing.")
+        sentences.append("Only the task's own classes compete as it is, so masking the logits changes nothing.")
     caption = (
         f"A sample flips if it is right at the switch and wrong at the lowest point. {wording.samples(subject, probe)}"
     )
@@ -53,13 +53,13 @@ def picture(subject: Subject, probe: str) -> Picture | None:
 
 def _who_loses(subject: Subject, curves: list[pd.Series[float]], losses: list[pd.Series[float]]) -> str:
     if not any(map(fall, curves)):
-        return f"{subject.task_name} never falls below its accuracy at the switch."
+        return f"At the probed steps, {subject.task_name} never falls below its accuracy at the switch."
     worst = {own.idxmax() for own in losses}
     who = (
         f"class {worst.pop()} loses most," if len(worst) == 1 else "the worst class, which differs between runs, loses"
     )
     return (
-        f"{subject.task_name} falls by {spread(map(fall, curves))} points, and is lowest "
+        f"{subject.task_name} falls by {wording.fall_of(subject, map(fall, curves))} points, and is lowest "
         f"{wording.steps(map(lowest_step, curves))} after the switch. There {who} "
         f"{spread(own.max() for own in losses)} points, and the median class {spread(own.median() for own in losses)}."
     )

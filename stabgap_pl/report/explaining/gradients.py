@@ -64,8 +64,8 @@ def _balance(subject: Subject, probe: str) -> list[str]:
         f"as large as the old tasks', and their cosine is {spread((row['cosine'] for row in first), 2)}.",
         wording.either(
             (row["old_norm"] < row["new_norm"] / 2 for row in first),
-            "the old loss therefore pushes back with less than half of the new one's force at first",
-            "the old loss therefore has at least half of the new one's force from the start",
+            "at first, the old loss could therefore push back with less than half of the new one's force",
+            "the old gradient is therefore at least half as large as the new one from the start",
         ),
     ]
     if all(len(found) and found[0] for found in caught_up):
@@ -82,6 +82,6 @@ def _first_update(sizes: list[pd.DataFrame]) -> list[str]:
     if not sizes or any(own.index[0] != 1 for own in sizes):
         return []
     layers = {own.iloc[0].idxmax() for own in sizes}
-    layer = layers.pop() if len(layers) == 1 else "a layer that differs between runs"
+    layer = f"the layer {layers.pop()}" if len(layers) == 1 else "a layer that differs between runs"
     share = spread_of_any_size(own.iloc[0].max() for own in sizes)
     return [f"For its size, the first update moves {layer} most, by {share}% of its norm."]

@@ -1,5 +1,7 @@
 """The reading of the probe `head`."""
 
+import pandas as pd
+
 from stabgap_pl.report.explaining import wording
 from stabgap_pl.report.explaining.drawing import draw_runs, finish, panels
 from stabgap_pl.report.explaining.subject import Subject, fall, lowest_step
@@ -11,7 +13,7 @@ _COLUMNS = ("head_accuracy", "class_mean_accuracy", "class_mean_accuracy_in_task
 
 
 def summary(subject: Subject, probe: str) -> dict[str, list[float]]:
-    return {"height by class means": [*map(fall, subject.column(probe, _COLUMNS[1]))]}
+    return {"height by class means": [*map(fall, _rivals(subject, probe))]}
 
 
 def picture(subject: Subject, probe: str) -> Picture | None:
@@ -26,21 +28,23 @@ def picture(subject: Subject, probe: str) -> Picture | None:
     finish(levels, "Accuracy (%)")
     finish(changes, "Points")
 
-    at_lowest = [other[lowest_step(own)] for own, other in zip(head, means, strict=True)]
+    rivals = _rivals(subject, probe)
+    at_lowest = [other[lowest_step(own)] for own, other in zip(head, rivals, strict=True)]
     is_the_head = (
-        fall(other) < fall(own) / 2 and there > own.min()
-        for own, other, there in zip(head, means, at_lowest, strict=True)
+        fall(other) < fall(own) / 2 < there - own.min()
+        for own, other, there in zip(head, rivals, at_lowest, strict=True)
     )
     sentences = [
-        f"The head starts at {spread(own.iloc[0] for own in head)}% and falls by {spread(map(fall, head))} points. The "
-        f"class means start at {spread(own.iloc[0] for own in means)}% and fall by {spread(map(fall, means))}, or by "
-        f"{spread(map(fall, in_task))} if only the task's own compete. Where the head is lowest, at "
-        f"{spread(own.min() for own in head)}%, the class means score {spread(at_lowest)}%.",
+        "The model is told its task, so only that task's class means compete." * _knows_task(subject, probe),
+        f"The head starts at {spread(own.iloc[0] for own in head)}% and falls by "
+        f"{wording.fall_of(subject, map(fall, head))} points. The class means start at "
+        f"{spread(own.iloc[0] for own in rivals)}% and fall by {spread(map(fall, rivals))}. Where the head is "
+        f"lowest, at {spread(own.min() for own in head)}%, they score {spread(at_lowest)}%.",
         wording.verdict(
             subject,
             map(fall, head),
             is_the_head,
-            "the features therefore lose less than half as much as the head does, which points to the head",
+            "the same features therefore still hold more than half of what was lost, which points to the head",
             "this does not show that the head alone is at fault",
         ),
     ]
@@ -49,3 +53,12 @@ def picture(subject: Subject, probe: str) -> Picture | None:
         f"of its classes, made anew at every step from the other samples. {wording.samples(subject, probe)}"
     )
     return Picture(probe, "Is it the head or the features?", caption, figure, " ".join(filter(None, sentences)))
+
+
+def _knows_task(subject: Subject, probe: str) -> bool:
+    return any("knows_task" in rows and rows["knows_task"].any() for rows in subject.rows(probe))
+
+
+def _rivals(subject: Subject, probe: str) -> list[pd.Series[float]]:
+    """The class means that know as much as the head does."""
+    return subject.column(probe, _COLUMNS[2] if _knows_task(subject, probe) else _COLUMNS[1])

@@ -15,7 +15,7 @@ def summary(subject: Subject, probe: str) -> dict[str, list[float]]:
 
 
 def picture(subject: Subject, probe: str) -> Picture | None:
-    has_tasks = all("task" in run.tables.get(probe, ()) for run in subject.runs)
+    has_tasks = all("task" in run.tables.get(probe, ()) for run in subject.runs) and bool(subject.rows(probe))
     tables = [rows.select_dtypes("number") for rows in subject.rows(probe, of_task=has_tasks)]
     shared = (
         name for name in (tables[0] if tables else ()) if all(name in one and one[name].count() for one in tables)

@@ -36,18 +36,22 @@ def picture(subject: Subject, probe: str) -> Picture | None:
         f"and {amount(dips, measure)} worse than at both ends."
     ]
     if not is_averaged:
-        transient = [gap["transient_drop"] for gap in subject.gaps]
-        sentences += [
-            f"In training those figures are {amount((gap['height'] for gap in subject.gaps), measure)} and "
-            f"{amount(transient, measure)}.",
+        transient, bound = [gap["transient_drop"] for gap in subject.gaps], "at least " * subject.skips_steps
+        avoids = [dip < real / 2 for dip, real in zip(dips, transient, strict=True)]
+        heights = amount((gap["height"] for gap in subject.gaps), measure)
+        sentences.append(f"In training those figures are {bound}{heights} and {bound}{amount(transient, measure)}.")
+        otherwise = (
+            "the straight line therefore keeps at least half of the passing dip, although another route might not"
+        )
+        sentences.append(
             wording.verdict(
                 subject,
                 transient,
-                (dip < real / 2 for dip, real in zip(dips, transient, strict=True)),
+                avoids,
                 "a route to the same weights therefore exists that avoids most of the passing dip",
-                "the straight line therefore keeps at least half of the passing dip, although another route might not",
-            ),
-        ]
+                "the skipped steps leave open whether the line does better" if subject.skips_steps else otherwise,
+            )
+        )
     caption = f"The line has {len(lines[0])} points, and is known only once the task has ended. "
     return Picture(
         probe,

@@ -12,6 +12,11 @@ from stabgap_pl.report.figures import Picture
 from stabgap_pl.report.plots.style import PALETTE, mark_switches
 
 LIMIT = 2
+_PLAIN_SGD = {"model.optimizer.class_path": "torch.optim.SGD", "data.replay": "joint"}
+_CHANGES_THE_UPDATE = (
+    *("model.optimizer.init_args.momentum", "model.method", "data.replay_ratio", "eval.predict_fn"),
+    *("trainer.gradient_clip_val", "trainer.callbacks"),
+)
 
 
 def summary(subject: Subject, probe: str) -> dict[str, list[float]]:
@@ -39,7 +44,9 @@ def picture(subject: Subject, probe: str) -> Picture | None:
     finish(near, "")
 
     sentences = _at_the_switch(subject, probe, sharpness)
-    sentences += _beside_the_limit(subject, products) if products else ["The loop gave no LR; pass lr= to step()."]
+    sentences += (
+        _beside_the_limit(subject, probe, products) if products else ["The loop gave no LR; pass lr= to step()."]
+    )
     caption = (
         "Sharpness is the top eigenvalue of the Hessian of the mean loss of the tasks so far, which is what replay "
     )
@@ -69,16 +76,20 @@ def _at_the_switch(subject: Subject, probe: str, sharpness: list[pd.Series[float
     before = [run.rows(probe, subject.gap.stretch - 1) for run in subject.runs]
     new = subject.column(probe, "new_task_sharpness", of_task=False)
     text = f"At the switch the sharpness is {spread_of_any_size(own.iloc[0] for own in sharpness)}"
-    if all(len(rows) and pd.notna(rows["sharpness"].iloc[-1]) for rows in before):
+    is_new = all(
+        gap["train_task"] not in run.curves.order[: subject.gap.stretch - 1]
+        for run, gap in zip(subject.runs, subject.gaps, strict=True)
+    )
+    if new and is_new and all(len(rows) and pd.notna(rows["sharpness"].iloc[-1]) for rows in before):
         text += f", against {spread_of_any_size(rows['sharpness'].iloc[-1] for rows in before)} without the new task"
     return [text + (f"; the new task's own is {spread_of_any_size(own.iloc[0] for own in new)}." if new else ".")]
 
 
-def _beside_the_limit(subject: Subject, products: list[pd.Series[float]]) -> list[str]:
+def _beside_the_limit(subject: Subject, probe: str, products: list[pd.Series[float]]) -> list[str]:
     sentences = []
     if all(0 in own for own in products):
-        sentences.append(f"Times the first update's LR, that is {spread((own[0] for own in products), 2)}.")
-        if _is_plain_sgd(subject):
+        sentences.append(f"The first update's LR times the first figure is {spread((own[0] for own in products), 2)}.")
+        if _has_the_limit(subject, probe):
             above = (own[0] > LIMIT for own in products)
             sentences.append(
                 wording.either(above, "that update is past SGD's limit of 2", "that update is within SGD's limit of 2")
@@ -89,8 +100,10 @@ def _beside_the_limit(subject: Subject, products: list[pd.Series[float]]) -> lis
     )
     if not subject.runs[0].is_averaged:
         sentences.append(_at_the_lowest_point(subject, products))
-    if not _is_plain_sgd(subject):
-        sentences.append("The limit of 2 holds only for SGD without momentum, which this run is not known to use.")
+    if not _has_the_limit(subject, probe):
+        sentences.append(
+            "The limit of 2 holds only for plain SGD on this very loss, which this run is not known to use."
+        )
     return sentences
 
 
@@ -108,8 +121,12 @@ def _at_the_lowest_point(subject: Subject, products: list[pd.Series[float]]) -> 
     )
 
 
-def _is_plain_sgd(subject: Subject) -> bool:
-    """Only the config of `stabgap fit` says."""
-    setting = subject.runs[0].run.metrics.get("setting") or {}
-    has_momentum = setting.get("model.optimizer.init_args.momentum") or re.search("cycle_momentum': True", str(setting))
-    return setting.get("model.optimizer.class_path") == "torch.optim.SGD" and not has_momentum
+def _has_the_limit(subject: Subject, probe: str) -> bool:
+    """Whether plain SGD trains the measured loss: equal shares of all tasks so far. Only `fit`'s config says."""
+    setting, described = subject.runs[0].run.metrics.get("setting") or {}, subject.probes[probe]
+    return (
+        _PLAIN_SGD.items() <= setting.items()
+        and not any(value and key.startswith(_CHANGES_THE_UPDATE) for key, value in setting.items())
+        and not re.search("cycle_momentum': True", str(setting))
+        and not described["own_loss"]
+    )

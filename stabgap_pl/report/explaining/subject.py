@@ -84,6 +84,10 @@ class Subject:
         flat = sum(bool(gap["within_noise"]) or not gap["height"] for gap in self.gaps)
         return 2 * flat > len(self.runs) and not self.runs[0].is_averaged
 
+    @property
+    def skips_steps(self) -> bool:
+        return any(gap["max_spacing"] > 1 for gap in self.gaps)
+
     def rows(self, table: str, *, of_task: bool = True) -> list[pd.DataFrame]:
         """Those of the gap's stretch. The list is empty unless every run has some."""
         found = [run.rows(table, self.gap.stretch, self.gap.task if of_task else None) for run in self.runs]

@@ -26,6 +26,11 @@ def amount(values: Iterable[float], measure: Measure) -> str:
     return f"{spread(values)} points" if measure.percent else spread(values, digits_of(measure))
 
 
+def fall_of(subject: Subject, falls: Iterable[float]) -> str:
+    """Probes find the lowest point by the curves, so they may miss it where those do not show it."""
+    return "at least " * (subject.skips_steps or subject.runs[0].is_averaged) + spread(falls)
+
+
 def steps(values: Iterable[float]) -> str:
     text = spread(values, 0)
     return "1 step" if text == "1" else f"{text} steps"

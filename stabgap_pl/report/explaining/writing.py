@@ -50,7 +50,7 @@ def write_explanation(subject: Subject, page: Page, title: str, notes: list[str]
 
 def _opening(subject: Subject) -> str:
     gaps, count = subject.gaps, len(subject.runs)
-    bound = "at least " if any(gap["max_spacing"] > 1 for gap in gaps) else ""
+    bound = "at least " if subject.skips_steps else ""
     height = wording.amount((gap["height"] for gap in gaps), subject.curves.measure)
     return (
         f"This page is about {subject.task_name} after switch {subject.gap.stretch - 1}, where the height over "
@@ -63,10 +63,15 @@ def _opening(subject: Subject) -> str:
 def _limits(subject: Subject) -> list[str]:
     metrics, measure, notes = subject.runs[0].run.metrics, subject.curves.measure, []
     changes = [measure.sign * (gap["boundary_change"] or 0) for gap in subject.gaps]
+    if (status := subject.runs[0].run.status) != "finished":
+        notes.append(f"The run is {status}, so its last task may be cut short.")
     if subject.is_within_noise:
         notes.append("This gap is no higher than the curve's own noise, so the readings draw no conclusion about it.")
     if subject.runs[0].is_averaged:
-        notes.append("That height is of the averaged weights. The probes see the weights being trained.")
+        notes.append(
+            "That height is of the averaged weights. The probes see the weights being trained, and without record_raw "
+            "they may miss those weights' lowest point."
+        )
     elif metrics.get("averaging"):
         notes.append("All of this page is about the weights being trained, and not about their average.")
     if min(changes) < 0 and not metrics["sampling"]["resample"]:

@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 PYTEST_FLAGS ?= -q -n 2 --dist worksteal
 
-.PHONY: run board test test-integrations lint bench reproduce results seal install
+.PHONY: run board test test-integrations test-docs lint docs reference bench reproduce results seal install
 
 run: $(INSTALLED)
 	$(BIN)/stabgap fit --config configs/constant.yaml
@@ -17,6 +17,18 @@ test: $(INSTALLED)
 # The Hugging Face and Avalanche adapters, against the real libraries. The example downloads distilgpt2.
 test-integrations: .venv/integrations/.installed
 	.venv/integrations/bin/python -m pytest $(PYTEST_FLAGS) tests/integrations
+
+# The manual's commands. The tutorial runs in full, and the studies with tasks of two steps.
+test-docs: $(INSTALLED)
+	$(BIN)/pytest $(PYTEST_FLAGS) tests/manual
+
+# Any warning, such as a dead link, is an error.
+docs: $(INSTALLED)
+	$(BIN)/sphinx-build --quiet --fail-on-warning --nitpicky --fresh-env docs build/docs
+	@echo "Open build/docs/index.html"
+
+reference: $(INSTALLED)
+	$(BIN)/python docs/tools/reference.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -35,7 +47,6 @@ reproduce: $(INSTALLED)
 	$(call part,comparison,comparison)
 	$(call part,constant,constant_500,--seeds 10) --only-grid 2
 	$(call part,constant,constant_2500,--seeds 3) --only-grid 1
-	$(call part,ema_comparison,ema)
 	$(call part,plateau_accuracy,plateau_accuracy,--seeds 5)
 	$(call part,cyclic,cyclic,--sample 40 --rerun-seeds 5)
 	$(call part,plateau,plateau,--sample 40 --rerun-seeds 5)
@@ -45,7 +56,7 @@ reproduce: $(INSTALLED)
 results: $(INSTALLED)
 	$(BIN)/python -m reproduction publish $(FROM)
 
-# Declares that the package's code, as it is now, gives the results of RESULTS_VERSION. See docs/code.md.
+# Declares that the package's code, as it is now, gives the results of RESULTS_VERSION. See CONTRIBUTING.md.
 seal: $(INSTALLED)
 	$(BIN)/python -m stabgap_pl.experiment.own_code
 

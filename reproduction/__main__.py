@@ -13,7 +13,7 @@ from reproduction.figures import save_figures
 from reproduction.tables import make_tables
 from stabgap_pl.errors import InputError
 
-PAGE = Path(__file__).parents[1] / "docs" / "results.md"
+PAGES = [Path(__file__).parents[1] / "docs" / name for name in ("results.md", "results-cells.md")]
 _FIGURE_FOLDER = "results"
 
 
@@ -53,9 +53,10 @@ def _compare(study: Path) -> Path:
 def _publish(study: Path | None) -> Path:
     if study is not None:
         export(study, DATA)
-    tables, _ = _make(DATA, PAGE.parent / _FIGURE_FOLDER)
-    PAGE.write_text(with_tables(PAGE.read_text("utf-8"), tables), "utf-8")
-    return PAGE
+    tables, _ = _make(DATA, PAGES[0].parent / _FIGURE_FOLDER)
+    for page in PAGES:
+        page.write_text(with_tables(page.read_text("utf-8"), tables), "utf-8")
+    return PAGES[0]
 
 
 def _make(data: Path, figure_folder: Path) -> tuple[dict[str, str], list[str]]:

@@ -22,7 +22,7 @@ MEAN_CURVES_FILE = "mean_curves.csv"
 
 _RUN_METRICS = ("mean_final_accuracy", "mean_height", "objective", "smoothed_objective", "min_acc", "mean_steps_to_90")
 _GAP_METRICS = ("height", "time_to_min", "drop_slope", "auc_loss", "recovery_")
-_PARTS_WITH_CURVES = ("comparison", "ema")
+_PARTS_WITH_CURVES = ("comparison",)
 
 
 def export(study: Path, out: Path) -> None:

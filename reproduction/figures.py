@@ -41,7 +41,7 @@ def save_figures(comparison: Comparison, curves: pd.DataFrame, folder: Path) -> 
 
 
 def _schedules(curves: pd.DataFrame) -> Figure:
-    shown = [row for key, row in table_1_rows(curves).items() if key in ("constant", "cyclic", "plateau", "ema")]
+    shown = [row for key, row in table_1_rows(curves).items() if key in ("constant", "cyclic", "plateau")]
     figure = Figure(figsize=(10, 3.9), layout="constrained")
     axes = figure.subplots(2, len(shown), sharex=True, sharey="row", height_ratios=[3, 1], squeeze=False)
     for (title, own), (scores, lr) in zip(shown, axes.T, strict=True):

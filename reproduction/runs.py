@@ -11,8 +11,6 @@ _TABLE_1 = {
     "cyclic": ("Cyclic", "comparison", "cyclic"),
     "plateau": ("Plateau, watching the loss", "comparison", "plateau"),
     "plateau_accuracy": ("Plateau, watching accuracy", "plateau_accuracy", "plateau_accuracy"),
-    "ema": ("Averaged weights", "ema", "resample=true"),
-    "ema_fixed": ("Averaged weights, fixed test images", "ema", "resample=false"),
 }
 
 

@@ -14,8 +14,8 @@ from torch.nn import functional
 
 from stabgap_pl.errors import InputError
 from stabgap_pl.methods import Anchoring
+from tests.by_hand import LOG_3, batch, linear
 from tests.runs import assert_same_run, curves, error_of, fit, resume
-from tests.test_methods import LOG_3, batch, linear
 
 ONES = torch.ones(2, 1)
 

@@ -46,7 +46,7 @@ def identity(*args):
 
 
 def test_the_seal_is_of_this_code():
-    assert own_code.own_code() == own_code.RESULTS_VERSION, "Run `make seal`; see docs/code.md."
+    assert own_code.own_code() == own_code.RESULTS_VERSION, "Run `make seal`; see CONTRIBUTING.md."
 
 
 def test_an_edit_to_stabgap_itself_makes_runs_anew(trained, monkeypatch):

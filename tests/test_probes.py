@@ -29,6 +29,7 @@ from stabgap_pl import (
 )
 from stabgap_pl.core.probes.sharpness import top_eigenvalue
 from stabgap_pl.errors import InputError
+from tests.by_hand import linear
 from tests.models import (
     Net,
     Reader,
@@ -51,12 +52,6 @@ def table(name, folder="run"):
     return pd.read_csv(Path(folder, "probes", f"{name}.csv"))
 
 
-def linear(weight):
-    layer = nn.Linear(len(weight[0]), len(weight), bias=False)
-    layer.weight.data = torch.tensor(weight)
-    return layer
-
-
 def switch_to(model, sets, probe, *changes, **options):
     """The first set counts as learned. Each change is one update of the second task."""
     with GapMonitor(model, sets, pretrained_tasks=1, probes=probe, dirpath="run", **options) as monitor:
@@ -72,7 +67,7 @@ def pairs(inputs, targets):
 
 
 def test_classes_of_a_model_whose_new_class_takes_over():
-    model = linear([[1.0, 0.0], [0.0, 1.0], [0.0, 0.0]])
+    model = linear([1.0, 0.0], [0.0, 1.0], [0.0, 0.0])
     old = pairs([[2.0, 0.0], [3.0, 1.0], [0.0, 2.0], [1.0, 3.0], [2.0, 1.0]], [0, 0, 1, 1, 1])  # the last is wrong
     sets = [DataLoader(old, 2, sampler=[4, 3, 2, 1]), pairs([[5.0, 5.0]] * 2, [2, 2])]
     switch_to(model, sets, "classes", lambda: model.weight[2].copy_(torch.tensor([0.0, 2.0])), model.weight[2].zero_)
@@ -93,7 +88,7 @@ def test_classes_sees_the_lowest_point_whatever_its_cadence():
 
 def test_gradients_worked_out_by_hand():
     """With zero weights, the gradient is (1/2 - is_label) times the input."""
-    model = linear([[0.0, 0.0], [0.0, 0.0]])
+    model = linear([0.0, 0.0], [0.0, 0.0])
     sets = [pairs([[3.0, 4.0]] * 2, [0, 0]), pairs([[2.0, 0.0]] * 2, [1, 1])]
     switch_to(model, sets, "gradients", lambda: model.weight.fill_(1.5), lambda: model.weight[0, 0].add_(4))
     first = table("gradients").iloc[0]
@@ -153,7 +148,7 @@ def clusters(labels):
 
 @pytest.mark.parametrize("probe", [HeadProbe(), HeadProbe("0")])
 def test_head_tells_a_disturbed_head_from_disturbed_features(probe):
-    model = nn.Sequential(linear(torch.eye(4).tolist()), linear(torch.eye(4).tolist()))
+    model = nn.Sequential(linear(*torch.eye(4).tolist()), linear(*torch.eye(4).tolist()))
     switch_to(model, [clusters([0, 1]), clusters([2, 3])], probe, model[1].weight.neg_, model[0].weight[:2].zero_)
     rows = table("head").query("task == 1")
     assert rows.head_accuracy[:2].tolist() == [100, 0]

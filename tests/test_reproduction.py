@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import ttest_ind
 
-from reproduction.__main__ import PAGE, main, with_tables
+from reproduction.__main__ import PAGES, main, with_tables
 from reproduction.cells import DATA, Cell, Comparison, Sample, compare, pool, sample_of, welch
 from reproduction.runs import table_1_rows
 from reproduction.tables import make_tables
@@ -69,7 +69,7 @@ def test_pooling_takes_one_value_from_each_seed_that_has_every_lr():
 
 
 @pytest.mark.parametrize(
-    ("setting", "runs"), [("FULL=", [60, 120, 9, 40, 5, 45, 45, 40]), ("FULL=1", [60, 240, 60, 40, 20, 1220, 3220, 40])]
+    ("setting", "runs"), [("FULL=", [60, 120, 9, 5, 45, 45, 40]), ("FULL=1", [60, 240, 60, 20, 1220, 3220, 40])]
 )
 def test_what_make_reproduce_asks_for(setting, runs, monkeypatch):
     asked = []
@@ -106,7 +106,7 @@ def test_a_real_study_is_exported_and_compared():
 
 
 def test_the_results_page_shows_the_committed_runs():
-    runs, page = pd.read_csv(DATA / "runs.csv"), PAGE.read_text("utf-8")
+    runs, page = pd.read_csv(DATA / "runs.csv"), "".join(one.read_text("utf-8") for one in PAGES)
     comparison = Comparison(runs)
     cells, tables = comparison.cells, make_tables(comparison)
     assert len(cells) == len(pd.read_csv(DATA / "thesis.csv")) == 286
@@ -118,9 +118,8 @@ def test_the_readme_repeats_the_results():
     runs, readme = pd.read_csv(DATA / "runs.csv"), (ROOT / "README.md").read_text("utf-8")
     columns = ["mean_final_accuracy", "mean_height_first_100", "mean_height"]
     means = {key: [f"{mean:.2f}" for mean in own[columns].mean()] for key, (_, own) in table_1_rows(runs).items()}
-    for key in ("constant", "cyclic", "plateau", "ema"):
+    for key in ("constant", "cyclic", "plateau"):
         assert f"| {' | '.join(means[key])} |" in re.sub(r" \([\d.]+\)", "", readme)
-    assert f"on fixed test images it is {means['ema_fixed'][-1]}" in readme
     constant = [one for one in Comparison(runs).cells if one.table != 1]
     assert f"{len(constant)} table cells for constant LRs, {sum(one.agrees for one in constant)} " in " ".join(
         readme.split()

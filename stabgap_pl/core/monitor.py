@@ -123,7 +123,7 @@ class GapMonitor:
 
     @property
     def curves(self) -> Curves:
-        """The main metric's."""
+        """The curves of the main metric: `steps`, and `scores` with a column for each task."""
         return deepcopy(self.record.curves())
 
     @property
@@ -185,7 +185,7 @@ class GapMonitor:
             self.warn_once(f"The run is unfinished, so it has no overall metrics. {missing} {remedy}")
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain data, and an average's tensors. It loads with `weights_only=True`."""
+        """The run so far, as plain data and tensors. It loads with `weights_only=True`."""
         row = self._adaptive_row() if self.options.adaptive and self._lacks_row() and self._is_due() else None
         may_end = self._may_be_last or not self._host.knows_task_ends
         is_needed = may_end or (self._is_due() and not self.options.adaptive)

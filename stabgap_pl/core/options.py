@@ -38,8 +38,8 @@ class Options:
         metric: "accuracy" (the default), "loss", or a torchmetrics metric that gives one number. Or a mapping of
             names to those, all fed by one forward pass, of which the first is the main one.
         name: A single metric's name, which is the prefix of its logged tags.
-        higher_is_better: Overrides what the main metric says of itself; a mapping does so by name.
-        percent: Whether to multiply the main metric by 100; a mapping says so by name. Default: for shares.
+        higher_is_better: Which way the main metric is better, or a mapping by name. Default: what the metric says.
+        percent: Whether to multiply the main metric by 100, or a mapping by name. Default: true for shares.
         task_incremental: Let only a task's own classes compete in its score. A list of each set's classes, or true for
             the datamodule's `task_classes`.
         ignore_index: Targets with this value do not count.

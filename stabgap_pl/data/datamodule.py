@@ -36,17 +36,17 @@ class TaskStreamDataModule(LightningDataModule):
         rotations: One rotated task for each angle, in degrees counter-clockwise.
         steps_per_task: Optimizer updates in each task.
         batch_size: Samples in an update for each task seen so far, over all devices.
-        task_type: Rotate the images, permute their pixels, or split the classes among the tasks.
+        task_type: rotated, permuted (the pixels), or class_split (consecutive classes, with one output layer).
         num_tasks: Default: as many as there are rotations. Another number spreads the angles evenly over their range.
-        replay: What a task sees of earlier ones: all their images, a buffer of them, or none.
+        replay: What a task sees of earlier ones: joint (all their images), buffer, or none.
         buffer_size: Images in the replay buffer.
-        grow_batch: If false, and with no replay, every batch has batch_size samples.
+        grow_batch: If false, or with no replay, every batch has batch_size samples.
         dataset: mnist, fashion_mnist, kmnist, cifar10, cifar100, or a folder with a subfolder for each class.
         root: Where torchvision's data sets are kept.
         image_size: The side to which a folder's images are resized.
         holdout: Share of the training images to set aside and evaluate on, in place of the test set.
         replay_ratio: Old samples in a batch for each of its batch_size new ones. It takes the place of grow_batch.
-        buffer_type: The buffer is shared equally by the earlier tasks, or by the classes, or is a uniform sample.
+        buffer_type: per_task or class_balanced, for equal shares of the buffer, or reservoir, for a uniform sample.
         epochs_per_task: Passes over each task's training images, in place of steps_per_task.
         shuffle_classes: With class_split, let the seed decide which classes each task has.
         normalize: Give each channel a mean of 0 and a standard deviation of 1 over the training images.

@@ -28,8 +28,8 @@ class Classifier(LightningModule):
     """Trains any network with any method.
 
     Args:
-        network: Maps a batch of images to logits.
-        optimizer: Any torch optimizer.
+        network: Any module that maps a batch of images to logits, such as `stabgap_pl.SmallCNN`.
+        optimizer: Any torch optimizer. SGD has an LR of 0.2 unless you give one, and the others have their own.
         lr_scheduler: Any torch scheduler, stepped after every update; null keeps the LR constant.
         monitor: What a plateau scheduler watches: train_loss, or with mode max one of accuracy/current_task,
             accuracy/seen_tasks and accuracy/task_1, ... (these let the test images steer training).

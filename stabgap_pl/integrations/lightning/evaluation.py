@@ -60,7 +60,7 @@ class PerIterationEvalCallback(TaskCallback, ContinuingCallback):
 
     @property
     def monitor(self) -> GapMonitor:
-        """The run's, or a `fast_dev_run`'s own."""
+        """The `GapMonitor` that measures the run. A `fast_dev_run` has one of its own."""
         if self._active is None:
             raise InputError("Nothing has been evaluated yet: fit a Trainer with this callback first.")
         return self._active

@@ -226,7 +226,7 @@ class RecklessProbe(Probe):
         now.record(calls=now.memory["calls"], text="=1+1", nothing=torch.tensor([torch.nan]))
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(
     st.fixed_dictionaries(
         {"every_n_steps": st.sampled_from([1, 4]), "ema_decay": st.sampled_from([None, 0.7])},

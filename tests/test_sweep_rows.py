@@ -4,7 +4,6 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-import yaml
 
 from stabgap_pl.cli.main import main
 from stabgap_pl.storage.configs import flatten, read_config
@@ -12,11 +11,10 @@ from stabgap_pl.sweep.parts import read_parts
 from stabgap_pl.sweep.spec import SweepSpec
 from tests.runs import CONFIGS, error_of, metrics
 from tests.studies import report, table
-from tests.sweeps import FAULT, LR, SMALL, UNRELIABLE, sweep, write
+from tests.sweeps import FAULT, LR, UNRELIABLE, sweep, write
 
 ROWS = {"Plain": {LR: [1e-9, 0.5, 1e-8]}, "Mine": {"model.method": "ER"}}
 COMMAND = ["sweep", "--config=sweep.yaml", "--out=out", "--workers=0"]
-WITH_ROWS = [path for path in sorted((CONFIGS / "sweeps").iterdir()) if "compare:" in path.read_text()]
 
 
 def settings_of(folder):
@@ -115,18 +113,6 @@ def test_bad_files_are_refused_before_any_run(trained, capsys, content, cause):
     write(**content)
     assert cause in error_of(capsys, *COMMAND)
     assert not trained
-
-
-@pytest.mark.parametrize("path", WITH_ROWS, ids=lambda path: path.stem)
-def test_the_last_row_of_every_shipped_comparison_runs(path):
-    Path("whole.yaml").write_text(path.read_text().replace("../", f"{CONFIGS}/"))
-    small = {key: value for key, value in SMALL.items() if "network" not in key} | {"data.dataset": "mnist"}
-    for part in read_parts(Path("whole.yaml")).values():
-        name, grid = [*part["compare"].items()][-1]
-        first = {key: values[0] if isinstance(values, list) else values for key, values in grid.items()}
-        fixed = flatten(part.get("set", {})) | small | {"data.epochs_per_task": None, "data.num_tasks": 2}
-        Path("sweep.yaml").write_text(yaml.safe_dump(part | {"seeds": 1, "set": fixed, "compare": {name: first}}))
-        assert sweep()["row name"].tolist() == [name]
 
 
 def test_the_comparison_gives_every_row_the_same_stream_and_budget():

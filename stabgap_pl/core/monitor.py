@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
@@ -11,11 +11,12 @@ from typing import Any, Self, SupportsFloat
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from stabgap_pl.core import adaptive, checks
+from stabgap_pl.core import checks
 from stabgap_pl.core.averaging import WeightAverage
 from stabgap_pl.core.eval_sets import EvalSets, Sampling
 from stabgap_pl.core.evaluator import Evaluator, ModelEvaluator
 from stabgap_pl.core.host import Host
+from stabgap_pl.core.last_update import LastUpdate, LaterLoss, stored
 from stabgap_pl.core.markers import Markers, plain_marker, task_of
 from stabgap_pl.core.options import Options
 from stabgap_pl.core.output import Output
@@ -26,16 +27,13 @@ from stabgap_pl.core.run import Run
 from stabgap_pl.core.scoring import NOT_FINITE, Scores
 from stabgap_pl.core.sharing import Team
 from stabgap_pl.core.sinks import monitored_scores
-from stabgap_pl.core.snapshot import Snapshot
 from stabgap_pl.errors import InputError
 from stabgap_pl.metrics.curves import Curves, default_task_names
 from stabgap_pl.metrics.summary import THESIS_SMOOTHING
 from stabgap_pl.seeding import given_seed
 from stabgap_pl.storage import formats
 from stabgap_pl.storage.files import RAW
-from stabgap_pl.storage.schemas import Averaging, Marker, MonitorState, StoredScores
-
-LaterLoss = Callable[[], float]
+from stabgap_pl.storage.schemas import Averaging, Marker, MonitorState
 
 
 class GapMonitor:
@@ -99,13 +97,8 @@ class GapMonitor:
         self._markers = self._earlier_markers = Markers()
         self._warned: set[str] = set()
         self._is_resumed = True
-        # Of the last update, until it has a row: whether a task may end on it, and its weights or its scores.
-        self._may_be_last = False
-        self._unread_loss: LaterLoss | None = None
-        self._suspect_step: int | None = None  # the last whose loss was not finite
-        self._left: Snapshot | Scores | None = None
-        self._kept: dict[int, adaptive.Kept] = {}
-        self._held_row: Scores | None = None  # an adaptive row that a checkpoint has made ahead of time
+        self._last = LastUpdate(self.run, self.options, self.warn_once)
+        self._last.follow(self._evaluator, self._model, self._host)
 
     def __enter__(self) -> Self:
         return self
@@ -186,13 +179,10 @@ class GapMonitor:
 
     def state_dict(self) -> dict[str, Any]:
         """The run so far, as plain data and tensors. It loads with `weights_only=True`."""
-        row = self._adaptive_row() if self.options.adaptive and self._lacks_row() and self._is_due() else None
-        may_end = self._may_be_last or not self._host.knows_task_ends
-        is_needed = may_end or (self._is_due() and not self.options.adaptive)
-        held = self._last_scores() if self._lacks_exact_row() and is_needed else None
-        self._read_loss()
+        last = self._last
+        exact, row, kept = last.ahead_of_time()
         position = self._position() if self.record.task_is_open and not self.diverged else None
-        due_scores = row.scores if row else held if self._lacks_row() and self._is_due() else self._row_of_this_step()
+        due_scores = (row or exact or {}) if last.lacks_row and last.is_due else self._row_of_this_step()
         state: MonitorState = {
             "run_id": self.run.run_id,
             "diverged": self.diverged,
@@ -203,12 +193,12 @@ class GapMonitor:
             "record": self.record.state_dict(),
             "markers": list(self._markers.known),
             "marker": self._markers.current,
-            "held_scores": _stored(held),
-            "held_row": _stored(row.scores if row else None),
-            "kept": [(task, kept.state_dict()) for task, kept in (row.kept if row else self._kept).items()],
+            "held_scores": stored(exact),
+            "held_row": stored(row),
+            "kept": kept,
             "directory": str(self.directory) if self.directory else None,
             "loggers": self.output.known_loggers,
-            "probes": self._prober.state_dict(position, self._signed(due_scores or {}), may_end),
+            "probes": self._prober.state_dict(position, self._signed(due_scores), last.may_end_a_task),
         }
         if self.average is not None:
             state["average"] = self.average.state_dict(self._model)
@@ -233,9 +223,9 @@ class GapMonitor:
         if self.average is not None:
             self.average.load_state_dict(state["average"])
         self.output.restore(state["directory"], state["loggers"])
-        self._left, self._held_row = _loaded(state["held_scores"]), _loaded(state["held_row"])
-        self._kept = {task: adaptive.Kept.load(kept) for task, kept in state["kept"]}
-        self._may_be_last, self._is_resumed = self._left is not None, True
+        self._last.follow(self._evaluator, self._model, self._host)
+        self._last.restore(state)
+        self._is_resumed = True
 
     # The rest of the public methods are for adapters.
 
@@ -245,6 +235,7 @@ class GapMonitor:
         """Go on with a model that has taken the last one's place, or under another host."""
         self._parameters = [] if is_copy else self._parameters
         self._take(model, host or self._host)
+        self._last.follow(self._evaluator, self._model, self._host)
         averaging = self._averaging()
         if averaging != self.run.averaging:
             raise InputError(
@@ -284,8 +275,8 @@ class GapMonitor:
         if not record.task_is_open:
             raise InputError("step() was called outside a task. Call begin_task() before each task's first update.")
         self._open_output()
-        record.lr, record.loss, self._unread_loss = math.nan if lr is None else _as_float(lr), math.nan, loss
-        record.step, self._left, self._may_be_last = record.step + 1, None, may_be_last
+        record.step, record.lr, record.loss = record.step + 1, math.nan if lr is None else _as_float(lr), math.nan
+        self._last.replace(loss, may_be_last)
         self.run.is_interrupted = False
         self._prober.update_counted()
         if self.average is not None:
@@ -298,31 +289,30 @@ class GapMonitor:
         if self.average is not None:
             self.average.catch_up(self._model)
         try:
-            scores = self._scores_for_row() if self._is_due() else None
+            scores = self._last.scores_for_row() if self._last.is_due else None
         except Exception:
-            if not self._weights_have_failed():  # a model may refuse weights that are not finite
+            if not self._last.has_ruined_the_weights():  # a model may refuse weights that are not finite
                 raise
-        if self._weights_have_failed():
+        if self._last.has_ruined_the_weights():
             self._add_row({})
             self._diverge()
         elif scores is not None:
             self._add_row(scores)
         if self.options.probes and not self.diverged:
             self._prober.update_scored(self._position(), self._signed(self._row_of_this_step()))
-        if self._may_be_last:
+        if self._last.may_be_last:
             self.keep_weights()
 
     def keep_weights(self) -> None:
         """The task may end on the last update after all."""
         self._prober.keep_weights()
-        if self._left is None and self._lacks_exact_row():
-            self._left, self._may_be_last = self._evaluator.keep_weights(), True
+        self._last.keep_weights()
 
     def offer_scores_now(self, *, is_final: bool) -> None:
         """Show the host the last update's scores although it has no row. Between a step's halves they are not final."""
-        if self._lacks_row():
-            scores = self._last_scores()
-            self._left = scores if is_final else None
+        if self._last.lacks_row:
+            scores = self._last.exact_scores()
+            self._last.keep_scores(scores if is_final else None)
             self._host.offer(monitored_scores(self.record, self._host.agreed(scores)))
 
     def pause(self) -> None:
@@ -403,7 +393,7 @@ class GapMonitor:
         pretrained = range(1, self.options.pretrained_tasks + 1)
         if pretrained and self._host.average is not None:
             self._host.average.start_from(self._model)
-        scores = self._host.agreed(self._evaluate(self._due_tasks([*pretrained, task]), [*pretrained, task]))
+        scores = self._host.agreed(self._evaluate(self._last.due_tasks([*pretrained, task]), [*pretrained, task]))
         if failed := [one for one in (*pretrained, task) if scores[""].get(one) == NOT_FINITE]:
             raise InputError(f"The predictions for {names[failed[0] - 1]!r} are not finite before any training.")
         self._prober.task_starts(self._position(*pretrained, task), self._signed(scores))
@@ -425,7 +415,7 @@ class GapMonitor:
         """Score the weights that it starts from. Tasks that the last row skipped may only now have their heads."""
         record, known = self.record, self.record.scores()
         arrived = [*record.seen, task]
-        skipped = [one for one in self._due_tasks(arrived) if one > len(known) or math.isnan(known[one - 1])]
+        skipped = [one for one in self._last.due_tasks(arrived) if one > len(known) or math.isnan(known[one - 1])]
         started = record.seen
         scores = self._host.agreed(self._evaluate(sorted({*started, *skipped}), arrived))
         self._prober.task_starts(self._position(task), self._signed(scores))
@@ -445,7 +435,7 @@ class GapMonitor:
             return
         self._open_output()
         if not record.has_row_for_step:
-            self._add_row(self._last_scores())
+            self._add_row(self._last.exact_scores())
         elif record.estimated_tasks():
             self._make_row_exact()
         elif record.step == record.task_start:
@@ -484,90 +474,25 @@ class GapMonitor:
     def _row_of_this_step(self) -> Scores:
         return self.record.last_row_by_task() if self.record.has_row_for_step else {}
 
-    def _read_loss(self) -> None:
-        if self._unread_loss is not None:
-            self.record.loss, self._unread_loss = self._unread_loss(), None
-            self._suspect_step = None if math.isfinite(self.record.loss) else self.record.step
-
-    def _weights_have_failed(self) -> bool:
-        self._read_loss()
-        return self._suspect_step == self.record.step and not self._evaluator.weights_are_finite()
-
-    def _lacks_row(self) -> bool:
-        return len(self.record) > 0 and not (self.record.has_row_for_step or self.diverged)
-
-    def _lacks_exact_row(self) -> bool:
-        return self._lacks_row() or bool(len(self.record) and not self.diverged and self.record.estimated_tasks())
-
-    def _is_due(self) -> bool:
-        record, options = self.record, self.options
-        is_dense = len(record.task_order) > 1 and record.step - record.task_start <= options.dense_steps
-        return is_dense or record.step % options.every_n_steps == 0
-
-    def _due_tasks(self, arrived: Iterable[int]) -> list[int]:
-        followed = range(1, len(self._evaluator.sizes) + 1)
-        return sorted({*arrived} & {*followed}) if self.options.seen_only else list(followed)
-
     def _evaluate(self, tasks: list[int], arrived: list[int]) -> Scores:
         return self._evaluator.scores(tasks, self.record.step, arrived)
 
-    def _tasks_of_row(self) -> list[int]:
-        return [task for task in self._due_tasks(self.record.seen) if task <= len(self.record.task_names)]
-
-    def _scores_for_row(self) -> Scores:
-        if not self.options.adaptive:
-            return self._last_scores(together=True)
-        row = self._adaptive_row()
-        self._kept = row.kept
-        if row.dependent_tasks:
-            found = f"The answers for {row.dependent_tasks[0]!r} depend on the batch, on chance or on earlier passes"
-            self.warn_once(f"{found}, so adaptive evaluation has to score all its samples.", "dependent")
-        return row.scores
-
-    def _adaptive_row(self) -> adaptive.Row:
-        if self._held_row is not None:
-            return adaptive.Row(self._held_row, self._kept)
-        assert isinstance(self._evaluator, ModelEvaluator)
-        is_last = self._may_be_last and self._host.knows_task_ends
-        return adaptive.next_row(self._evaluator, self.record, self._kept, self._tasks_of_row(), in_full=is_last)
-
     def _make_row_exact(self) -> None:
-        scores, self._left = self._host.agreed(self._last_scores()), None
+        scores = self._host.agreed(self._last.exact_scores())
+        self._last.keep_scores(None)
         self.record.replace_estimates(scores[""])
         for sink in self.output.sinks:
             sink.row_made_exact()
         self._offer_last_row()
         self._check_finite(scores)
 
-    def _last_scores(self, together: bool = False) -> Scores:
-        """The scores of the weights as the last update left them."""
-        if isinstance(self._left, dict):
-            return self._left
-        seen, tasks = self.record.seen, self._tasks_of_row()
-        if self._left is None:
-            return self._of_the_last_update(self._evaluator.scores(tasks, self.record.step, seen, together))
-        self._evaluator.follow(self._left.model, self._host)
-        with self._left.applied():
-            self._left = self._of_the_last_update(self._evaluate(tasks, seen))
-        self._evaluator.follow(self._model, self._host)
-        return self._left
-
-    def _of_the_last_update(self, scores: Scores) -> Scores:
-        """Without those that would replace an estimate, if the model turns out to have been changed since."""
-        if self.record.has_row_for_step and isinstance(self._evaluator, ModelEvaluator):
-            for task in adaptive.changed_tasks(self._evaluator, self.record, self._kept):
-                del scores[""][task]
-                found = f"The predictions were changed after step {self.record.step} in a way that cannot be undone"
-                self.warn_once(f"{found}, so its scores stay estimates. Call end_task() before such a change.", "lost")
-        return scores
-
     def _add_row(self, scores: Scores) -> None:
         # Processes may differ in BatchNorm statistics; the writer's model is the one that is saved.
-        scores, self._held_row = self._host.agreed(scores), None
-        self._read_loss()
+        scores = self._host.agreed(scores)
+        self._last.read_loss()
         self.record.add_row()
         self.record.put_scores(scores)
-        self._left = self._left if self.record.estimated_tasks() else None
+        self._last.row_added()
         for sink in self.output.sinks:
             sink.row_added()
         self._offer_last_row()
@@ -589,8 +514,7 @@ class GapMonitor:
             return
         self.output.open(self.run, self._host, whole_curves=self._is_resumed)
         self._offer_last_row()
-        held = self._held_row or self._left
-        if isinstance(held, dict) and self._lacks_row() and self._is_due():  # saved between the halves of a step
+        if (held := self._last.held_row) is not None:
             self._add_row(held)
 
     def _offer_last_row(self) -> None:
@@ -606,14 +530,6 @@ class GapMonitor:
 
 def _only(scores: Scores, tasks: list[int]) -> Scores:
     return {channel: {task: by_task[task] for task in tasks} for channel, by_task in scores.items()}
-
-
-def _stored(scores: Scores | None) -> StoredScores | None:
-    return {channel: list(own.items()) for channel, own in scores.items()} if scores else None
-
-
-def _loaded(stored: StoredScores | None) -> Scores | None:
-    return {channel: dict(own) for channel, own in stored.items()} if stored else None
 
 
 def _as_float(value: SupportsFloat) -> float:

@@ -8,8 +8,9 @@ import torch
 from lightning.pytorch import Trainer
 
 from stabgap_pl.core.eval_sets import EvalSets
+from stabgap_pl.core.last_update import LaterLoss
 from stabgap_pl.core.model_state import ALWAYS_GUARDED_BYTES, TensorCopies, size_of
-from stabgap_pl.core.monitor import GapMonitor, LaterLoss
+from stabgap_pl.core.monitor import GapMonitor
 from stabgap_pl.core.options import Options
 from stabgap_pl.errors import InputError
 from stabgap_pl.integrations.lightning import checks, internals

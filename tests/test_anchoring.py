@@ -70,7 +70,7 @@ def test_the_copy_follows_a_cast_of_the_network():
     assert method.penalty(network.double()(ONES.double()) + 2, ONES.double(), step=0) == 4
 
 
-@pytest.mark.parametrize("mask", [-torch.inf, -1e9, -1e4])
+@pytest.mark.parametrize("mask", [-torch.inf, -1e9, -1e3])
 def test_masked_logits_do_not_count(mask):
     method, logits = Anchoring(), torch.tensor([[3.0, 1, mask]], requires_grad=True)
     method.freeze(nn.Identity())

@@ -15,7 +15,7 @@ from stabgap_pl import GapMonitor, Probe, load
 from stabgap_pl.cli.main import main
 from tests import sweeps
 from tests.models import eval_sets, learn, loader, network, watch
-from tests.runs import error_of, fit, metrics
+from tests.runs import curves, error_of, fit, metrics
 
 FIVE = ["classes", "gradients", "head", "path", "sharpness"]
 
@@ -55,7 +55,7 @@ def test_the_readings_and_figures_of_a_gap_whose_cause_is_known(explain, picture
         "Task 1 falls by 40.0 points, and is lowest 2 steps after the switch. There class 0 loses most, 80.0 points",
         "8 samples have flipped, and 100% of them go to a class outside the task. The commonest flip is from 0 to 2",
         "the height is 0.0 points. Most of the gap is therefore confusion with other tasks' classes.",
-        "which points to the head",
+        "but the head no longer fits them",
         "Task 1 is at worst 0.0 points worse than at the switch",
         "In training those figures are 40.0 points and 40.0 points. A route to the same weights therefore exists",
         "which this run is not known to use",
@@ -83,7 +83,7 @@ def test_no_conclusion_is_drawn_about_no_gap(explain, pictures):
     confused("run", taken=0)
     text = explain("run")
     assert "never falls" in text
-    assert not re.search("confusion|points to the head|route", text)
+    assert not re.search("confusion|no longer fits|route", text)
 
 
 def test_a_fit_run_is_repeated_once_and_left_as_it_is(explain):
@@ -162,6 +162,23 @@ def test_one_setting_of_a_sweep(explain, pictures, capsys):
     assert "--setting" in error_of(capsys, "explain", "out")
     assert "of 2 runs" in explain("out", "--setting=lr=0.1")
     assert [*pictures] == ["classes"]
+
+
+def test_switches_and_rows_are_numbered_as_elsewhere_after_pretrained_tasks(explain, pictures):
+    watch(network(), order=[2], pretrained_tasks=2, probes="classes", dirpath="run")
+    assert "after switch 1," in explain("run", "--switch=1")
+    assert load("run").curves.query("task == 1").train_task.tolist() == curves("run").train_task.tolist()
+
+
+def test_a_scripts_probes_come_along_from_a_subfolder(explain, pictures):
+    Path("script.py").write_text(
+        "from tests.models import network, watch\n"
+        "def main(setting, seed, dirpath):\n"
+        "    watch(network(), probes='path', dirpath=dirpath / 'inner')\n"
+    )
+    Path("sweep.yaml").write_text("function: script.main\nseeds: 1")
+    sweeps.sweep()
+    assert "Along the line" in explain("out")
 
 
 class BiasProbe(Probe):

@@ -70,7 +70,7 @@ def test_auto_is_never_apples_gpu_and_kernels_are_deterministic(monkeypatch):
 def test_the_number_of_workers(platform, accelerator, size, monkeypatch):
     monkeypatch.setattr(executors, "_gpus", lambda: ["0", "1"])
     monkeypatch.setattr(executors, "sys", SimpleNamespace(platform=platform))
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(100), raising=False)
+    monkeypatch.setattr(os, "process_cpu_count", lambda: 100)
     assert executors.local_workers(None, 1, 500, {accelerator}).size == size  # none starts before it has work
 
 

@@ -255,3 +255,12 @@ def test_ranking_follows_each_metrics_direction():
 
     for by, higher_is_better, best in (("objective", True, 2), ("objective", False, 1), ("mean_height", True, 1)):
         assert ranked([group(value, higher_is_better) for value in (1, 2)], by)[0].values == {"v": best}
+
+
+def test_a_height_is_a_bound_if_only_the_old_task_skips_steps(pictures):
+    curves = dipping(5, 9)
+    curves.scores[curves.steps % 10 > 0, 0] = np.nan
+    write_run("run", curves)
+    report("run")
+    assert Path("report/tables/heights.md").read_text("utf-8").count("≥ 9.00") >= 1
+    assert "≥ 0.00" in Path("report/tables/heights.md").read_text("utf-8")

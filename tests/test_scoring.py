@@ -295,3 +295,11 @@ def test_the_users_autocast_does_not_reach_the_evaluation():
     with torch.autocast("cpu"), torch.inference_mode():
         monitor.step()
     assert (dtypes, monitor.curves.at(1, 1)) == ({torch.float32}, accuracy(model, eval_sets()[0]))
+
+
+@pytest.mark.parametrize("ending", [nn.Softmax(1), nn.LogSoftmax(1)])
+def test_the_loss_is_the_same_whatever_the_model_ends_in(ending):
+    model, (inputs, targets) = network(), eval_sets()[0].tensors
+    monitor = GapMonitor(nn.Sequential(model, ending), eval_sets(), metric="loss")
+    monitor.begin_task()
+    assert monitor.curves.at(1, 0) == pytest.approx(nn.functional.cross_entropy(model(inputs), targets).item())

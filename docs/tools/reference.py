@@ -73,6 +73,8 @@ def _entry(name: str) -> Iterator[str]:
     else:
         yield _code(f"{home}.{own}({_arguments(members['__init__']) if module == home else _signature(found)})")
     yield from _described(ast.get_docstring(node) or "")
+    if hasattr(found, "continue_from"):
+        members["continue_from"] = ast.parse(textwrap.dedent(inspect.getsource(found.continue_from))).body[0]
     last_line = source[: source.find(_FOR_ADAPTERS)].count("\n")
     for member in members.values():
         text = ast.get_docstring(member)

@@ -23,7 +23,9 @@ def _parser() -> CommandParser:
         help="parent: runs without a setting that share a parent folder are seeds of one experiment",
     )
     add(
-        "--baseline", metavar="LABEL", help="any part of a label that only one setting has (default: the first setting)"
+        "--baseline",
+        metavar="LABEL",
+        help="any part of a label that only one setting has (default: the first with two runs)",
     )
     add(
         "--label",

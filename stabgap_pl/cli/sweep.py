@@ -22,7 +22,7 @@ def _parser() -> CommandParser:
     add("--only-part", metavar="NAME", help="run only this one of the file's parts")
     add("--rerun-best", type=int, metavar="N", help="run the N best settings again on fresh seeds; 0 for none")
     add("--rerun-seeds", type=int, metavar="N", help="how many fresh seeds (default: 20)")
-    add("--rank-by", metavar="METRIC", help="default: smoothed_objective")
+    add("--rank-by", metavar="METRIC", help="default: the file's, else smoothed_objective")
     add("--workers", type=int, metavar="N", help="local processes (default: one for each GPU or core; 0: this process)")
     add("--threads", type=int, metavar="N", help="CPU threads for each run (default: 1)")
     add("--scheduler", metavar="ADDRESS", help="run on the Dask cluster at this address, such as tcp://host:8786")

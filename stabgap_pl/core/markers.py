@@ -35,6 +35,16 @@ class Markers:
     known: tuple[tuple[Marker, int], ...] = ()
     current: Marker = None
 
+    def looks_like_a_position(self, marker: Marker, keys: Sequence[Any]) -> bool:
+        """A new number that names no set, and is below the last.
+
+        >>> [Markers().after(2, 1).looks_like_a_position(marker, ["a", "b", "c"]) for marker in (0, 2, 3)]
+        [True, False, False]
+        """
+        is_new = all(one != marker for one, _ in self.known) and _set_named(marker, keys) is None
+        is_lower = type(marker) is int and type(self.current) is int and 0 <= marker < self.current <= len(keys)
+        return is_new and is_lower and len(self.known) < len(keys)
+
     def after(self, marker: Marker, task: int) -> Markers:
         is_new = marker is not None and (marker, task) not in self.known
         return Markers((*self.known, (marker, task)) if is_new else self.known, marker)

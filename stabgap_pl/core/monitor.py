@@ -227,8 +227,6 @@ class GapMonitor:
         self._last.restore(state)
         self._is_resumed = True
 
-    # The rest of the public methods are for adapters.
-
     def follow(
         self, model: nn.Module, host: Host | None = None, *, is_resumed: bool = False, is_copy: bool = False
     ) -> None:
@@ -247,6 +245,8 @@ class GapMonitor:
         self._is_resumed = is_resumed
         if len(self.record):
             self._open_output()
+
+    # The rest of the public methods are for adapters.
 
     def continue_task(self) -> None:
         """Take up the last task again, if it has been ended."""
@@ -380,6 +380,9 @@ class GapMonitor:
                 f"There are {count} eval_sets, but one at least is needed, and one for each pretrained task."
             )
         task = task_of(marker, self._markers, list(self._evaluator.sizes), trained)
+        if self._markers.looks_like_a_position(marker, keys):
+            found = f"The marker {marker} means the next set, which is number {task}, and not a position in eval_sets."
+            self.warn_once(f"{found} For tasks in another order, give a dict whose keys are the markers.", "position")
         remedy = "If it belongs to this run, pass num_tasks=. For another run, make a new object or call reset()."
         if self.options.num_tasks is None and task > len(self._evaluator.sizes):
             self.warn_once(f"Task {task} has no evaluation set, so it is not followed. {remedy}", "unfollowed")

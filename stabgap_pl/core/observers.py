@@ -67,7 +67,7 @@ class Observer(ABC):
         if (beyond := (labels != self._ignore_index) & ((labels < 0) | (labels >= classes))).any():
             raise LabelError(
                 f"it has the label {int(labels[beyond][0])}, but there are only {classes} logits, for the labels from "
-                "0. Map the labels in predict_fn, or pass ignore_index= if that one should not count"
+                "0. Grow the head before the task begins, map the labels in predict_fn, or pass ignore_index="
             )
 
     def _mean(self, total: float, count: float) -> float:
@@ -128,11 +128,10 @@ class Loss(Observer):
 
     def extract(self, batch: Predicted) -> tuple[Any, ...]:
         if batch.loss is not None:
-            is_counted = not _are_labels(batch.targets) or (batch.targets != self._ignore_index).any()
-            return None, batch.loss.mean(), is_counted * len(batch.positions)
+            return None, batch.loss.mean(), weight_of_own_loss(batch, self._ignore_index)
         if not are_logits(batch.predictions, batch.targets):
             raise unfit("The loss needs integer targets (N,) with logits (N, classes)", batch)
-        logits, targets = at_least_float32(batch.predictions), batch.targets.long()
+        logits, targets = as_logits(batch.predictions), batch.targets.long()
         # A label that is out of range would end the process on a GPU. `update` refuses it.
         safe = targets.where(targets == self._ignore_index, targets.clamp(0, logits.shape[1] - 1))
         total = functional.cross_entropy(logits, safe, ignore_index=self._ignore_index, reduction="sum")
@@ -229,8 +228,7 @@ def make_observer(
     if higher_is_better is None and metric.higher_is_better is None:
         remedy = f"higher_is_better= (among several metrics, as {{{name or 'name'!r}: True}})"
         raise InputError(f"{kind} does not say which way is better: pass {remedy}.")
-    snake_case = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", kind).lower()
-    own = Measure(snake_case, bool(metric.higher_is_better), _is_a_share(metric))
+    own = Measure(snake_case(kind), bool(metric.higher_is_better), _is_a_share(metric))
     return TorchMetric(metric, measure(own), ignore_index)
 
 
@@ -248,6 +246,27 @@ def _are_labels(value: Any) -> bool:
 def are_logits(predictions: Any, targets: Any) -> bool:
     is_table = isinstance(predictions, Tensor) and predictions.ndim == 2 and predictions.shape[1] > 1
     return is_table and _are_labels(targets) and predictions.shape[0] == targets.shape[0]
+
+
+def as_logits(predictions: Tensor) -> Tensor:
+    """Cross-entropy would take a second softmax of a model that ends in one.
+
+    >>> as_logits(torch.tensor([[0.5, 0.5]])).exp(), as_logits(torch.tensor([[0.5, 0.7]]))
+    (tensor([[0.5000, 0.5000]]), tensor([[0.5000, 0.7000]]))
+    """
+    values = at_least_float32(predictions)
+    rounding = max(1e-4, torch.finfo(predictions.dtype).eps)
+    are_probabilities = (values >= 0).all() & ((values.sum(1) - 1).abs() < rounding).all()
+    return values.clamp(min=torch.finfo(values.dtype).tiny).log().where(are_probabilities, values)
+
+
+def weight_of_own_loss(batch: Predicted, ignore_index: int) -> Tensor | int:
+    """Its samples, or 0 if all its targets are ignored, since that loss is NaN."""
+    return (not _are_labels(batch.targets) or (batch.targets != ignore_index).any()) * len(batch.positions)
+
+
+def snake_case(name: str) -> str:
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name).lower()
 
 
 def unfit(need: str, batch: Predicted) -> InputError:

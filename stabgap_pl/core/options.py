@@ -34,7 +34,7 @@ class Options:
         probes: Measurements for `stabgap explain`: "all", or any of "classes", "gradients", "head", "path",
             "sharpness" and objects of a `Probe` class.
         record_raw: With weight averaging, also score the weights being trained, as raw_task_1, ...
-        predict_fn: `predict_fn(model, batch, task_index)` returns `(predictions, targets)`.
+        predict_fn: `predict_fn(model, batch, task_index)` returns `(predictions, targets)`. The index counts from 0.
         metric: "accuracy" (the default), "loss", or a torchmetrics metric that gives one number. Or a mapping of
             names to those, all fed by one forward pass, of which the first is the main one.
         name: A single metric's name, which is the prefix of its logged tags.

@@ -94,8 +94,8 @@ class Output:
             return folder
         if wanted is not None and earlier is None and not self.may_move:
             raise InputError(
-                f"{folder} holds another run's {CURVES_FILE} or {METRICS_FILE}. Choose another dirpath, or carry that "
-                "run on from its checkpoint."
+                f"{folder} holds another run's {CURVES_FILE} or {METRICS_FILE}. Choose another dirpath, carry that "
+                "run on from its checkpoint, or delete the folder if you no longer need it."
             )
         return _move_into(folder)
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from stabgap_pl.core.probes.base import ProbeError
-from stabgap_pl.core.probes.choices import SHIPPED
+from stabgap_pl.core.probes.choices import ALL
 from stabgap_pl.errors import InputError
 from stabgap_pl.experiment.cli import Experiment
 from stabgap_pl.experiment.fit import train
@@ -20,7 +20,7 @@ from stabgap_pl.storage.identity import digest, for_any_torch
 
 def repeat_with_probes(runs: list[Run], configs: list[dict[str, Any]], store: Path) -> tuple[list[Path], list[str]]:
     """The folders of the repeats, within `store`, and a note on each probe that refused the model."""
-    probes, notes = [*SHIPPED], list[str]()
+    probes, notes = [*ALL], list[str]()
     while True:
         try:
             return [_repeat(run, config, probes, store) for run, config in zip(runs, configs, strict=True)], notes

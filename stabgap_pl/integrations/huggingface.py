@@ -35,7 +35,7 @@ class GapCallback(Adapter, TrainerCallback):  # type: ignore[misc]
     Args:
         eval_sets: Datasets as the Trainer takes them, or DataLoaders; as a list in the order of the tasks, or by name.
         task_fn: `task_fn(state, model)` marks the task, as `model.current_task` does too.
-        **options: `GapMonitor`'s. `metric="loss"` is the Trainer's eval_loss, and accuracy counts tokens where labels
+        **options: `GapMonitor`'s. `metric="loss"` is the model's own loss, and accuracy counts tokens where labels
             are tokens. The default `dirpath` is the first Trainer's output_dir.
 
     Raises:

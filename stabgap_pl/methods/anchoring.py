@@ -6,13 +6,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from stabgap_pl.core.trials import MASKED
 from stabgap_pl.data.batch import Batch, Task
 from stabgap_pl.errors import InputError
 from stabgap_pl.limits import check_count
 from stabgap_pl.methods.base import Method, checked
 from stabgap_pl.methods.frozen import frozen_copy
-
-_MASKED_BELOW = -9000  # no real logit is that low, and masks are at -1e4 or less
 
 
 class Anchoring(Method):
@@ -72,7 +71,7 @@ class Anchoring(Method):
                 f"Anchoring got logits of shape {tuple(logits.shape)}, but the frozen copy gives {found}. Pass the "
                 "logits and inputs of the same samples, and only the columns that the network had at the switch."
             )
-        counts = (held > _MASKED_BELOW) & (logits > _MASKED_BELOW)
+        counts = (held > -MASKED) & (logits > -MASKED)
         return weight * functional.mse_loss(logits.where(counts, 0), held.where(counts, 0))
 
     def state_dict(self) -> dict[str, Any]:

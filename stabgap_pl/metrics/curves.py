@@ -76,6 +76,13 @@ class Curves:
         """The steps after which another task's updates follow."""
         return tuple(end for end in dict.fromkeys(self.task_ends) if end < self.steps[-1])
 
+    @property
+    def train_tasks(self) -> Steps:
+        """For each row, the task whose update led to it. Step 0 belongs to the last pretrained task, if any."""
+        stretches = np.searchsorted(self.task_ends, self.steps)
+        stretches[self.steps == 0] = max(self.task_ends.count(0) - 1, 0)
+        return np.array(self.order, np.int64).take(stretches, mode="clip")
+
     def start_of(self, stretch: int) -> int:
         return self.task_ends[stretch - 2] if stretch > 1 else 0
 

@@ -43,6 +43,12 @@ class Gap(GapMeasures, NoiseMeasures):
     switch_step: int
 
 
+FLAT_MEASURES = (
+    *(name for name in (*GapMeasures.__annotations__, *NoiseMeasures.__annotations__) if name != "recovery"),
+    *(f"recovery_{percent}" for percent in RECOVERY_PERCENTS),
+)
+
+
 def measure_gap(
     steps: Steps, values: Values, window: int | None = None, sign: int = 1, start: float | None = None
 ) -> GapMeasures:
@@ -67,7 +73,6 @@ def measure_gap(
     (-30.0, 90.0, 30.0, 0)
     """
     elapsed, at_switch = steps - steps[0], float(values[0])
-    window_end = elapsed[-1] if window is None else min(window, int(elapsed[-1]))
     goodness, reference, worst = _fall(elapsed, values, window, sign, start)
     values, height = sign * goodness, float(reference - goodness[worst])
     lasting = min(max(0.0, float(reference - goodness[-1])), height)
@@ -87,9 +92,13 @@ def measure_gap(
         },
         "drop_slope": least_squares_slope(elapsed[: worst + 1], values[: worst + 1]),
         "auc_loss": (reference - mean_over_steps(elapsed, goodness, 0)) / scale if scale else None,
-        # A stride that only begins in the window can hide its minimum too.
-        "max_spacing": int((elapsed[1:] - elapsed[:-1])[elapsed[:-1] < window_end].max()),
+        "max_spacing": _max_spacing(elapsed, window),
     }
+
+
+def _max_spacing(elapsed: Steps, window: int | None) -> int:
+    """A stride that only begins in the window can hide its minimum too."""
+    return int(np.diff(elapsed)[elapsed[:-1] < (np.inf if window is None else window)].max())
 
 
 def _fall(
@@ -118,9 +127,8 @@ def measure_noise(curves: Curves, task: int, stretch: int, window: int | None, g
 
 def flat_measures(gap: Mapping[str, Any]) -> dict[str, Any]:
     """A gap's measures with each recovery time as a scalar of its own, for logs and tables."""
-    names = (*GapMeasures.__annotations__, *NoiseMeasures.__annotations__)
-    recovery = {f"recovery_{percent}": steps for percent, steps in gap["recovery"].items()}
-    return {name: gap[name] for name in names if name != "recovery" and name in gap} | recovery
+    known = {**gap, **{f"recovery_{percent}": steps for percent, steps in gap["recovery"].items()}}
+    return {name: known[name] for name in FLAT_MEASURES if name in known}
 
 
 def recovery_time(elapsed: Steps, values: Values, reference: float, percent: int) -> int | None:
@@ -173,6 +181,11 @@ def heights_during(curves: Curves, stretch: int, window: int | None = None) -> l
         for _, steps, values, start in _curves_during(curves, stretch)
     )
     return [float(reference - goodness[worst]) for goodness, reference, worst in falls]
+
+
+def spacings_during(curves: Curves, stretch: int, window: int | None = None) -> list[int]:
+    """Likewise each gap's `max_spacing`."""
+    return [_max_spacing(steps - steps[0], window) for _, steps, _, _ in _curves_during(curves, stretch)]
 
 
 def _curves_during(curves: Curves, stretch: int) -> Iterator[tuple[int, Steps, Values, float | None]]:

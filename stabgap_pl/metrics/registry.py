@@ -15,6 +15,7 @@ class RunMetric:
         rests_on_heights: Whether skipping steps can only make it look better.
         needs_two_tasks: Whether a run of one task never has it.
         needs_only_ends: Whether it follows from the scores at the ends of tasks, which are never estimates.
+        is_time: Whether it counts steps, and is None in a run that never gets there.
     """
 
     caption: str
@@ -22,6 +23,7 @@ class RunMetric:
     rests_on_heights: bool = False
     needs_two_tasks: bool = True
     needs_only_ends: bool = False
+    is_time: bool = False
 
     def sign(self, measure: Measure) -> int:
         """The factor that makes higher better."""
@@ -43,7 +45,7 @@ RUN_METRICS = {
     "wp10": RunMetric("wp10", "higher", needs_two_tasks=False),
     "wp100": RunMetric("wp100", "higher", needs_two_tasks=False),
     "anytime_accuracy": RunMetric("anytime {}", "score", needs_two_tasks=False),
-    "mean_steps_to_90": RunMetric("steps to 90%", "lower"),
+    "mean_steps_to_90": RunMetric("steps to 90%", "lower", is_time=True),
     "mean_lasting_drop": RunMetric("lasting drop", "lower"),
     "mean_transient_drop": RunMetric("transient drop", "lower", rests_on_heights=True),
     "mean_sustained_height": RunMetric("sustained height", "lower"),

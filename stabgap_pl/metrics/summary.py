@@ -144,11 +144,11 @@ def _run_metrics(curves: Curves, measured: _Measured) -> dict[str, float | None]
     return {
         "mean_final_accuracy": mean_final,
         "learning_accuracy": fmean(scores[0] for scores in at_ends.values()),
-        "backward_transfer": _mean_if_all([scores[-1] - scores[0] for scores in earlier]),
-        "forgetting": _mean_if_all([stability.forgetting(scores) for scores in earlier]),
-        "mean_lasting_drop": _mean_if_all([gap["lasting_drop"] for gap in measured.gaps]),
-        "mean_transient_drop": _mean_if_all([gap["transient_drop"] for gap in measured.gaps]),
-        "mean_sustained_height": _mean_if_all([gap["sustained_height"] for gap in measured.gaps]),
+        "backward_transfer": mean_if_all([scores[-1] - scores[0] for scores in earlier]),
+        "forgetting": mean_if_all([stability.forgetting(scores) for scores in earlier]),
+        "mean_lasting_drop": mean_if_all([gap["lasting_drop"] for gap in measured.gaps]),
+        "mean_transient_drop": mean_if_all([gap["transient_drop"] for gap in measured.gaps]),
+        "mean_sustained_height": mean_if_all([gap["sustained_height"] for gap in measured.gaps]),
         "mean_height": fmean(heights) if heights else None,
         "objective": mean_final - sign * fmean(heights) if heights else None,
         "smoothed_objective": smoothed_final - sign * fmean(measured.smoothed_heights) if heights else None,
@@ -157,10 +157,10 @@ def _run_metrics(curves: Curves, measured: _Measured) -> dict[str, float | None]
         **{f"wf{window}": fmean(one.falls[window] for one in extremes.values()) for window in stability.WINDOWS},
         **{f"wp{window}": fmean(one.rises[window] for one in extremes.values()) for window in stability.WINDOWS},
         "anytime_accuracy": sum(measured.summed_scores) / steps if steps else None,
-        "mean_steps_to_90": _mean_if_all([measured.steps_to_90.get(task) for task in later]),
+        "mean_steps_to_90": mean_if_all([measured.steps_to_90.get(task) for task in later]),
     }
 
 
-def _mean_if_all(values: Sequence[float | None]) -> float | None:
+def mean_if_all(values: Sequence[float | None]) -> float | None:
     known = [value for value in values if value is not None]
     return fmean(known) if known and len(known) == len(values) else None

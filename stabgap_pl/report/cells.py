@@ -73,7 +73,7 @@ def as_text(value: float, digits: int, sign: str = "") -> str:
 def metric_cell(group: Group, name: str, measure: Measure) -> Cell:
     metric = RUN_METRICS[name]
     mark = "≈ " if group.is_estimate and not metric.needs_only_ends else ""
-    if name == "mean_steps_to_90":
+    if metric.is_time:
         return Cell(group.metric(name), digits=0, is_time=True, bound=mark)
     if metric.rests_on_heights and group.max_spacing > 1:
         mark = "≤ " if metric.sign(measure) > 0 else "≥ "

@@ -1,7 +1,6 @@
 """Finding every run and sweep in some folders."""
 
 import os
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,6 +10,7 @@ from stabgap_pl.report.grouping import GroupBy, group_runs
 from stabgap_pl.report.groups import Group, Run, sweep_group
 from stabgap_pl.report.labels import folder_names, label_apart
 from stabgap_pl.storage.files import CURVES_FILE, METRICS_FILE
+from stabgap_pl.storage.importers.names import counting_order
 from stabgap_pl.storage.sweeps import MANIFEST_FILE, SweepFolder
 
 
@@ -87,13 +87,9 @@ def _walk(top: Path) -> Iterator[tuple[Path, Path, set[str]]]:
         real = Path(folder).resolve()
         is_new = real not in visited
         visited.add(real)
-        subfolders[:] = sorted((name for name in subfolders if is_new and not name.startswith(".")), key=_as_counted)
+        subfolders[:] = sorted((name for name in subfolders if is_new and not name.startswith(".")), key=counting_order)
         if is_new and (ours := {MANIFEST_FILE, METRICS_FILE, CURVES_FILE}.intersection(files)):
             yield real, Path(folder), ours
-
-
-def _as_counted(name: str) -> list[str]:
-    return [part.zfill(20) if part.isdecimal() else part for part in re.split(r"(\d+)", name)]
 
 
 def _refuse_unless_missing(error: OSError) -> None:

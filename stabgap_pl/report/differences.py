@@ -116,7 +116,7 @@ def _sample(group: Group, name: str) -> Sample:
 
 
 def _digits(study: Study, name: str) -> int:
-    return 1 if name == "mean_steps_to_90" else digits_of(study.measure)
+    return 1 if RUN_METRICS[name].is_time else digits_of(study.measure)
 
 
 def _test_of(findings: dict[str, Finding]) -> str:

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from stabgap_pl.errors import InputError
-from stabgap_pl.metrics.gaps import Gap, flat_measures
+from stabgap_pl.metrics.gaps import FLAT_MEASURES, flat_measures
 from stabgap_pl.metrics.registry import RUN_METRICS
 from stabgap_pl.metrics.summary import Window
 from stabgap_pl.report.collect import collect
@@ -61,7 +61,7 @@ class Results:
             for group, run in self._members
             for gap in run.metrics["gaps"]
         ]
-        table = pd.DataFrame(rows, columns=None if rows else [*dict.fromkeys([*_KEYS, *_PLACE, *Gap.__annotations__])])
+        table = pd.DataFrame(rows, columns=None if rows else [*_KEYS, *_PLACE, *FLAT_MEASURES])
         empty = [name for name in table.columns[len(_KEYS) :] if table[name].isna().all()]
         return table.astype(dict.fromkeys(empty, float) | {"within_noise": "boolean"})
 
@@ -89,11 +89,10 @@ class Results:
         for member, (_, run) in enumerate(self._members):
             curves = run.curves()
             rows, tasks = np.nonzero(~np.isnan(curves.scores))
-            stretches = np.searchsorted(curves.task_ends, curves.steps[rows]).clip(max=len(curves.order) - 1)
             yield {
                 "member": member,
                 "step": curves.steps[rows],
-                "train_task": np.array(curves.order)[stretches],
+                "train_task": curves.train_tasks[rows],
                 "lr": np.nan if curves.lr is None else curves.lr[rows],
                 "task": tasks + 1,
                 "score": curves.scores[rows, tasks],

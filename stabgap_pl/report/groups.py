@@ -11,6 +11,7 @@ from typing import Any
 from stabgap_pl.errors import InputError
 from stabgap_pl.metrics.curves import Curves, Measure
 from stabgap_pl.metrics.registry import RUN_METRICS
+from stabgap_pl.metrics.summary import mean_if_all
 from stabgap_pl.storage.files import CURVES_FILE, METRICS_FILE
 from stabgap_pl.storage.runs import is_whole, read_curves, read_metrics
 from stabgap_pl.storage.schemas import Stage, SweepSetting
@@ -61,6 +62,9 @@ class Run:
     def max_spacing(self) -> int:
         """Above 1, its heights are lower bounds."""
         return int(max((gap["max_spacing"] for gap in self.metrics["gaps"]), default=1))
+
+    def mean_of_gaps(self, name: str) -> float | None:
+        return mean_if_all([gap[name] for gap in self.metrics["gaps"]])
 
     def curves(self) -> Curves:
         return read_curves(self.folder, self.metrics, self.channel)

@@ -1,6 +1,5 @@
 """What a report needs of a setting's curves."""
 
-import math
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from statistics import fmean
@@ -8,7 +7,7 @@ from statistics import fmean
 import numpy as np
 
 from stabgap_pl.metrics.curves import Curves, default_task_names
-from stabgap_pl.metrics.gaps import heights_during
+from stabgap_pl.metrics.gaps import heights_during, spacings_during
 from stabgap_pl.metrics.statistics import Band, mean_curve, mean_lr, mean_series
 
 EARLY_STEPS = 100
@@ -68,10 +67,8 @@ def _around_switches(runs: list[Curves], chosen: int | None) -> dict[int, tuple[
 
 
 def _stride(run: Curves, window: int | None) -> int:
-    starts, strides = run.steps[:-1], np.diff(run.steps)
-    switches = np.array([-math.inf, *run.switches])
-    since_switch = starts - switches[np.searchsorted(switches, starts, "right") - 1]
-    return int(strides[since_switch < (window or math.inf)].max(initial=1))
+    stretches = range(2, len(run.task_ends) + 1)
+    return max((one for stretch in stretches for one in spacings_during(run, stretch, window)), default=1)
 
 
 def _mean_height(run: Curves, window: int | None) -> float | None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable
 from functools import partial
-from statistics import fmean
 from typing import Any
 
 from stabgap_pl.metrics.registry import RUN_METRICS
@@ -114,8 +113,8 @@ def _noise_floor(study: Study) -> Columns:
 
 
 def _mean_of_gaps(name: str, factor: int, digits: int, group: Group) -> Cell:
-    per_run = ([gap[name] for gap in run.metrics["gaps"]] for run in group.finished)
-    return Cell([factor * fmean(own) if own and None not in own else None for own in per_run], digits)
+    means = (run.mean_of_gaps(name) for run in group.finished)
+    return Cell([None if mean is None else factor * mean for mean in means], digits)
 
 
 def _table(

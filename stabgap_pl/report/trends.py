@@ -105,8 +105,7 @@ def _of_runs(name: str, runs: list[Run]) -> list[float]:
 
 
 def _of_gaps(name: str, runs: list[Run]) -> list[float]:
-    per_run = ([gap[name] for gap in run.metrics["gaps"]] for run in runs)
-    return [fmean(own) for own in per_run if own and None not in own]
+    return [mean for run in runs if (mean := run.mean_of_gaps(name)) is not None]
 
 
 def _recovery_shares(percent: int, runs: list[Run]) -> list[float]:

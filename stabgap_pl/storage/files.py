@@ -9,6 +9,8 @@ from typing import Any
 
 import msgspec
 
+from stabgap_pl.errors import InputError
+
 CURVES_FILE = "curves.csv"
 METRICS_FILE = "metrics.json"
 CONFIG_FILE = "config.yaml"
@@ -59,6 +61,16 @@ def replacing(path: Path) -> Iterator[Path]:
 
 def _stand_in(path: Path) -> Path:
     return path.with_suffix(f".new{path.suffix}")
+
+
+def read_json(path: Path) -> Any:
+    """None if there is no such file."""
+    if not (path := current(path)).is_file():
+        return None
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise InputError(f"{path} is not valid JSON: {error}") from error
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:

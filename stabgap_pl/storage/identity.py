@@ -21,6 +21,7 @@ _OUTSIDE_THE_SETTING = (
     *("trainer.logger", "trainer.log_every_n_steps", "trainer.default_root_dir", "trainer.enable_", "trainer.profiler"),
     *("trainer.max_", "trainer.min_"),
 )
+_STARTS_OUTSIDE = tuple(key if key.endswith((".", "_")) else f"{key}." for key in _OUTSIDE_THE_SETTING)
 _ONLOOKERS = (
     *("ModelCheckpoint", "OnExceptionCheckpoint", "Timer", "LearningRateMonitor", "DeviceStatsMonitor"),
     *("ModelSummary", "RichModelSummary", "TQDMProgressBar", "RichProgressBar"),
@@ -41,7 +42,8 @@ _FIRST_RESULTS_VERSION = "1"
 
 
 def is_in_setting(key: str, has_own_data: bool = False) -> bool:
-    return not key.startswith(_OUTSIDE_THE_SETTING) or (has_own_data and key in _LENGTH_OF_OWN_DATA)
+    is_outside = f"{key}.".startswith(_STARTS_OUTSIDE)
+    return not is_outside or (has_own_data and key in _LENGTH_OF_OWN_DATA)
 
 
 def setting_of_config(config: Mapping[str, Any]) -> Setting:

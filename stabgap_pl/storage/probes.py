@@ -1,18 +1,16 @@
 """Writing the `probes` folder of a run, and finding what it holds."""
 
 import csv
-import json
 from collections.abc import Mapping
 from pathlib import Path
 
-from stabgap_pl.errors import InputError
 from stabgap_pl.storage import formats
 from stabgap_pl.storage.escaping import spreadsheet_text
-from stabgap_pl.storage.files import current, replacing, write_json
+from stabgap_pl.storage.files import current, read_json, replacing, write_json
 from stabgap_pl.storage.schemas import ProbeDescription, ProbesFile
 
 PROBES_FOLDER, PROBES_FILE = "probes", "probes.json"
-LEADING_COLUMNS = ("step", "stretch", "train_task")
+PROBE_COLUMNS = ("step", "stretch", "train_task")
 
 Cell = int | float | str | None
 Row = dict[str, Cell]
@@ -67,13 +65,8 @@ def _add(path: Path, columns: list[str], rows: list[Row], mode: str) -> None:
 
 def read_probes(directory: Path) -> ProbesFile | None:
     """None if the run has no probes."""
-    path = current(directory / PROBES_FOLDER / PROBES_FILE)
-    if not path.is_file():
+    if (stored := read_json(path := directory / PROBES_FOLDER / PROBES_FILE)) is None:
         return None
-    try:
-        stored = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise InputError(f"{path} is not valid JSON: {error}") from error
     return formats.PROBES.read(stored if isinstance(stored, Mapping) else {}, path)
 
 

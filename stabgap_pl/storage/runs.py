@@ -1,6 +1,5 @@
 """Writing and reading a run's `curves.csv` and `metrics.json`."""
 
-import json
 import math
 import os
 import re
@@ -17,7 +16,16 @@ from stabgap_pl.limits import MAX_CURVE_FILE_BYTES, check_count
 from stabgap_pl.metrics.curves import Curves, Measure, Steps, Values
 from stabgap_pl.metrics.summary import remeasure
 from stabgap_pl.storage import formats
-from stabgap_pl.storage.files import CURVES_FILE, METRICS_FILE, RAW, column_name, current, replacing, write_json
+from stabgap_pl.storage.files import (
+    CURVES_FILE,
+    METRICS_FILE,
+    RAW,
+    column_name,
+    current,
+    read_json,
+    replacing,
+    write_json,
+)
 from stabgap_pl.storage.schemas import MeasureResults, Status
 
 Columns = tuple[Steps, Callable[[str], Values]]  # the steps, and each column by name
@@ -56,13 +64,7 @@ def read_metrics(directory: Path) -> dict[str, Any] | None:
 
     Unless it has `gaps`, its metrics are missing or outdated; see `with_results`.
     """
-    path = current(directory / METRICS_FILE)
-    if not path.is_file():
-        return None
-    try:
-        metrics = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise InputError(f"{path} is not valid JSON: {error}") from error
+    metrics = read_json(path := directory / METRICS_FILE)
     if not isinstance(metrics, dict) or not {formats.VERSION_KEY, "run_id"} <= metrics.keys():
         return None
     return formats.RUN.stamped(formats.RUN.read(metrics, path))

@@ -1,4 +1,4 @@
-"""What each kind of stored file holds, in its current version. All of it is plain data that JSON can carry."""
+"""What each kind of stored file holds, in its current version. It is plain data, and in checkpoints also tensors."""
 
 from typing import Annotated, Any, Literal, NotRequired, TypedDict
 
@@ -72,6 +72,7 @@ class RunFile(MeasureResults):
     forward_share: float
     adaptive: EstimateErrors | None
     environment: NotRequired[Environment | None]
+    engine: NotRequired[str]
     other_metrics: NotRequired[dict[str, MeasureResults]]
 
 

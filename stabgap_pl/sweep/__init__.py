@@ -1,1 +1,1 @@
-"""Many runs. Only the workers import torch."""
+"""Many runs. This process imports torch only to count GPUs; the workers do the training."""

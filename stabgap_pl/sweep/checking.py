@@ -5,6 +5,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
+from itertools import batched
 
 from stabgap_pl.errors import InputError
 from stabgap_pl.report.labels import describe_values
@@ -91,4 +92,4 @@ def grouped_by_shared_part[Item](
     groups = defaultdict(list)
     for item in items:
         groups[setting_of(item).shared_part].append(item)
-    return [alike[start : start + size] for alike in groups.values() for start in range(0, len(alike), size)]
+    return [list(batch) for alike in groups.values() for batch in batched(alike, size, strict=False)]

@@ -71,7 +71,7 @@ def local_workers(count: int | None, threads: int, most: int, accelerators: set[
     if count == 0:
         return Workers(lambda: ThreadPoolExecutor(1), lambda: 1, lambda: None)
     gpus, context = _gpus() if accelerators - {"cpu"} else [], multiprocessing.get_context("spawn")
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = os.process_cpu_count() or 1
     usual = len(gpus) or (max(1, cores // threads) if accelerators <= {"cpu", "auto"} else 1)
     size = min(count or usual, most, _MOST_PROCESSES_ON_WINDOWS if sys.platform == "win32" else most)
     others = set(multiprocessing.active_children())

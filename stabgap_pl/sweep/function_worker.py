@@ -25,6 +25,7 @@ from stabgap_pl.seeding import SEED_VARIABLE
 from stabgap_pl.storage.configs import flatten
 from stabgap_pl.storage.files import CURVES_FILE, METRICS_FILE
 from stabgap_pl.storage.identity import as_json_holds_it, digest
+from stabgap_pl.storage.probes import PROBES_FOLDER, read_probes
 from stabgap_pl.storage.runs import read_metrics, write_metrics
 from stabgap_pl.storage.schemas import Identity, ValidSetting
 from stabgap_pl.sweep.jobs import Checked, Outcome
@@ -147,7 +148,7 @@ def _take_results(folder: Path, assignment: Assignment) -> None:
     if metrics["status"] == "running":
         raise InputError(f"The run is unfinished. {metrics.get('unfinished_because') or ''}")
     if found[0] != folder:
-        for name in (METRICS_FILE, CURVES_FILE):
+        for name in (METRICS_FILE, CURVES_FILE, *[PROBES_FOLDER] * bool(read_probes(found[0]))):
             if (folder / name).exists():  # the script's own
                 (folder / name).rename(folder / f"own_{name}")
             (found[0] / name).rename(folder / name)

@@ -47,7 +47,7 @@ _FOLLOWED = {
 }
 _SCHEDULER = "model.lr_scheduler"
 
-Batch = tuple[Tensor, Tensor]
+Samples = tuple[Tensor, Tensor]
 
 
 @dataclass
@@ -98,7 +98,7 @@ class _Stack:
         self.seeds = [*dict.fromkeys(seeds)]
         self._seed_of_member = torch.tensor([self.seeds.index(seed) for seed in seeds], device=device)
 
-    def update(self, batch: Batch, lrs: list[float]) -> Tensor:
+    def update(self, batch: Samples, lrs: list[float]) -> Tensor:
         """Returns each member's loss."""
         logits, labels = self._forward(*batch)
         losses: Tensor = vmap(functional.cross_entropy)(logits, labels)
@@ -110,7 +110,7 @@ class _Stack:
         return losses.detach()
 
     @torch.no_grad()
-    def count_correct(self, batch: Batch) -> Tensor:
+    def count_correct(self, batch: Samples) -> Tensor:
         logits, labels = self._forward(*batch)
         best, classes = logits.max(2)
         return (classes == labels).sum(1).float().masked_fill(~(best < torch.inf).all(1), NOT_FINITE)
@@ -118,7 +118,7 @@ class _Stack:
     def weights_are_finite(self, member: int) -> bool:
         return are_finite(parameter[member] for parameter in self._parameters.values())
 
-    def _forward(self, inputs: Tensor, labels: Tensor) -> Batch:
+    def _forward(self, inputs: Tensor, labels: Tensor) -> Samples:
         """Both have a row for each of `seeds`."""
         is_shared = len(self.seeds) == 1
         if is_shared or len(self.seeds) < len(self._seed_of_member):
@@ -127,7 +127,7 @@ class _Stack:
         return call(self._parameters, inputs), labels
 
 
-def _take(tasks: Tasks, ids_by_seed: list[Ids]) -> Batch:
+def _take(tasks: Tasks, ids_by_seed: list[Ids]) -> Samples:
     """All seeds' samples in one go, since on a GPU the number of operations is what costs."""
     ids = torch.from_numpy(np.stack(ids_by_seed)).to(tasks.device, non_blocking=True)
     inputs, labels = tasks.take(ids.flatten())
@@ -147,7 +147,7 @@ class _Scores:
         correct, samples = self.readout.later(self.stack.count_correct(batch)), batch[1].shape[1]
         return cache(lambda: [100 * count / samples for count in correct().tolist()])
 
-    def _samples(self, task: int, step: int) -> Batch:
+    def _samples(self, task: int, step: int) -> Samples:
         options, start, size = self._options, self.tasks.starts[task - 1], self.tasks.sizes[task - 1]
         seeds = (seed if options.seed is None else options.seed for seed in self.stack.seeds)
         samplings = (Sampling(options.num_samples, options.resample, seed) for seed in seeds)

@@ -3,6 +3,7 @@
 import re
 from typing import TYPE_CHECKING, Any
 
+from stabgap_pl.core.observers import snake_case
 from stabgap_pl.errors import InputError
 from stabgap_pl.limits import MAX_EVAL_SAMPLES, check_count
 
@@ -78,8 +79,7 @@ def name_of(probe: Probe) -> str:
     >>> name_of(type("WeightNormProbe", (Probe,), {})())
     'weight_norm'
     """
-    words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", type(probe).__name__)
-    return probe.name or words.lower().strip("_").removesuffix("_probe")
+    return probe.name or snake_case(type(probe).__name__).strip("_").removesuffix("_probe")
 
 
 def check_probe(probe: Probe) -> None:

@@ -19,6 +19,7 @@ SHIPPED: dict[str, type[Probe]] = {
     "path": PathProbe,
     "sharpness": SharpnessProbe,
 }
+ALL = ("classes", "gradients", "head", "path", "sharpness")  # fixed, or stored runs with "all" would not resume
 
 
 def probes_by_name(given: Any) -> dict[str, Probe]:
@@ -28,7 +29,7 @@ def probes_by_name(given: Any) -> dict[str, Probe]:
     """
     listed = [*given] if isinstance(given, Iterable) and not isinstance(given, str) else [*filter(None, [given])]
     probes = {}
-    for choice in (one for item in listed for one in (SHIPPED if item == "all" else [item])):
+    for choice in (one for item in listed for one in (ALL if item == "all" else [item])):
         probe = SHIPPED[choice]() if isinstance(choice, str) and choice in SHIPPED else choice
         if not isinstance(probe, Probe):
             raise InputError(

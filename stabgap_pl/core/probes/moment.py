@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from stabgap_pl.core.evaluator import ModelEvaluator
-from stabgap_pl.core.observers import Predicted, are_logits, at_least_float32, joined
+from stabgap_pl.core.observers import Predicted, are_logits, as_logits, at_least_float32, joined, weight_of_own_loss
 from stabgap_pl.core.probes.base import check_file_name
 from stabgap_pl.core.scoring import NOT_FINITE
 from stabgap_pl.errors import InputError
 from stabgap_pl.storage.files import RAW
-from stabgap_pl.storage.probes import LEADING_COLUMNS, Cell, Row
+from stabgap_pl.storage.probes import PROBE_COLUMNS, Cell, Row
 
 LossFn = Callable[[Any, Any], Tensor]
 
@@ -61,7 +61,7 @@ class Moment:
         self.memory = memory
         self.rows: list[tuple[str, Row]] = []
         self._evaluator = evaluator
-        self._leading: Row = dict(zip(LEADING_COLUMNS, (self.step, len(position.order), self.task), strict=True))
+        self._leading: Row = dict(zip(PROBE_COLUMNS, (self.step, len(position.order), self.task), strict=True))
 
     def record(self, table: str = "", /, **values: Any) -> None:
         """Add a row of numbers or text to `probes/NAME.csv`, or to `probes/NAME.TABLE.csv` if a table is named."""
@@ -114,16 +114,10 @@ class Moment:
         if loss_fn is not None:
             return loss_fn(batch.predictions, batch.targets).mean(), len(batch.positions)
         if batch.loss is not None:
-            return batch.loss.mean(), len(batch.positions)
+            return batch.loss.mean(), int(weight_of_own_loss(batch, self._evaluator.ignore_index))
         if not (are_logits(batch.predictions, batch.targets) and batch.predictions.is_floating_point()):
             raise InputError("cross-entropy does not fit the predictions. Give the probe loss=fn(predictions, targets)")
-        logits, targets, ignored = (
-            at_least_float32(batch.predictions),
-            batch.targets.long(),
-            self._evaluator.ignore_index,
-        )
-        if logits.min() >= 0 and (logits.sum(1) - 1).abs().max() < 1e-3:  # the model ends in a softmax
-            logits = logits.clamp(min=torch.finfo(logits.dtype).tiny).log()
+        logits, targets, ignored = as_logits(batch.predictions), batch.targets.long(), self._evaluator.ignore_index
         return functional.cross_entropy(logits, targets, ignore_index=ignored), int((targets != ignored).sum())
 
 

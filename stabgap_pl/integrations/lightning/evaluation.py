@@ -34,7 +34,7 @@ class PerIterationEvalCallback(TaskCallback, ContinuingCallback):
 
     Args:
         eval_sets: Datasets or DataLoaders, as a list in the order the tasks arrive, or by name.
-            Default: the datamodule's test loaders, else its validation loaders.
+            Default: the datamodule's `eval_dataloader()`, else its test loaders, else its validation loaders.
         task_fn: `task_fn(trainer, module)` changes value when a task begins.
         **options: Any of `stabgap_pl.Options`, such as `num_samples`, `metric`, `predict_fn` and `every_n_steps`.
             The default `dirpath` is the first Trainer's log directory.

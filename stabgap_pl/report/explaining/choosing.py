@@ -9,7 +9,7 @@ import numpy as np
 
 from stabgap_pl.errors import InputError
 from stabgap_pl.report.collect import collect
-from stabgap_pl.report.explaining.subject import GapKey, gaps_of, shared_gaps
+from stabgap_pl.report.explaining.subject import GapKey, gaps_of, shared_gaps, switch_numbers
 from stabgap_pl.report.grouping import GroupBy
 from stabgap_pl.report.groups import Run, full_names, left_out
 from stabgap_pl.report.labels import find_by_label, listed
@@ -40,9 +40,10 @@ def highest_gap(runs: list[Run], task: int | None, switch: int | None) -> GapKey
     gaps = [gaps_of(run.curves()) for run in runs]
     if not (shared := shared_gaps(gaps)):
         raise InputError("There is no gap to explain: no switch is followed by an earlier task's scores in every run.")
-    fitting = [key for key in shared if task in (None, key.task) and switch in (None, key.stretch - 1)]
+    numbers = switch_numbers(shared)
+    fitting = [key for key in shared if task in (None, key.task) and switch in (None, numbers[key.stretch])]
     if not fitting:
-        options = listed(f"--task {key.task} --switch {key.stretch - 1}" for key in shared)
+        options = listed(f"--task {key.task} --switch {numbers[key.stretch]}" for key in shared)
         raise InputError(f"There is no such gap. There are {options}.")
     return max(fitting, key=lambda key: fmean(own[key]["height"] for own in gaps))
 

@@ -59,8 +59,8 @@ def _who_loses(subject: Subject, curves: list[pd.Series[float]], losses: list[pd
         f"class {worst.pop()} loses most," if len(worst) == 1 else "the worst class, which differs between runs, loses"
     )
     return (
-        f"{subject.task_name} falls by {wording.fall_of(subject, map(fall, curves))} points, and is lowest "
-        f"{wording.steps(map(lowest_step, curves))} after the switch. There {who} "
+        f"The accuracy of {subject.task_name} falls by {wording.fall_of(subject, map(fall, curves))} points, and is "
+        f"lowest {wording.steps(map(lowest_step, curves))} after the switch. There {who} "
         f"{spread(own.max() for own in losses)} points, and the median class {spread(own.median() for own in losses)}."
     )
 

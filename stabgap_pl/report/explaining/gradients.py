@@ -69,7 +69,9 @@ def _balance(subject: Subject, probe: str) -> list[str]:
         ),
     ]
     if all(len(found) and found[0] for found in caught_up):
-        sentences.append(f"It is first seen to reach half after {wording.steps(found[0] for found in caught_up)}.")
+        sentences.append(
+            f"The old gradient has caught up to half after {wording.steps(found[0] for found in caught_up)}."
+        )
     return [*sentences, f"The lowest cosine is {spread((own['cosine'].min() for own in rows), 2)}."]
 
 
@@ -79,9 +81,9 @@ def _relative_updates(rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def _first_update(sizes: list[pd.DataFrame]) -> list[str]:
-    if not sizes or any(own.index[0] != 1 for own in sizes):
+    if not sizes or any(own.index[0] != 1 or not own.iloc[0].any() for own in sizes):
         return []
     layers = {own.iloc[0].idxmax() for own in sizes}
-    layer = f"the layer {layers.pop()}" if len(layers) == 1 else "a layer that differs between runs"
+    layer = f"the layer {layers.pop()}" if len(layers) == 1 else "the layer that moves most"
     share = spread_of_any_size(own.iloc[0].max() for own in sizes)
-    return [f"For its size, the first update moves {layer} most, by {share}% of its norm."]
+    return [f"The first update moves {layer} by {share}% of its norm, and no other layer by more."]

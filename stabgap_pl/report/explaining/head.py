@@ -44,13 +44,14 @@ def picture(subject: Subject, probe: str) -> Picture | None:
             subject,
             map(fall, head),
             is_the_head,
-            "the same features therefore still hold more than half of what was lost, which points to the head",
-            "this does not show that the head alone is at fault",
+            "the features therefore still hold more than half of what was lost, but the head no longer fits them",
+            "this does not show that a better head would avoid most of the fall",
         ),
     ]
     caption = (
         f"The features are the {subject.rows(probe)[0]['features'].iloc[0]}. Each task so far has a mean for each "
-        f"of its classes, made anew at every step from the other samples. {wording.samples(subject, probe)}"
+        f"of its classes, made anew at every step from the other samples. So a poor fit does not say which has "
+        f"moved: the head, or the features, as BatchNorm's statistics make them. {wording.samples(subject, probe)}"
     )
     return Picture(probe, "Is it the head or the features?", caption, figure, " ".join(filter(None, sentences)))
 

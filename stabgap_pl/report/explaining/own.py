@@ -5,7 +5,7 @@ from stabgap_pl.report.explaining.subject import Subject
 from stabgap_pl.report.explaining.wording import spread_of_any_size
 from stabgap_pl.report.figures import Picture
 from stabgap_pl.report.plots.style import PALETTE, shortened
-from stabgap_pl.storage.probes import LEADING_COLUMNS
+from stabgap_pl.storage.probes import PROBE_COLUMNS
 
 _MOST_COLUMNS = 4
 
@@ -20,7 +20,7 @@ def picture(subject: Subject, probe: str) -> Picture | None:
     shared = (
         name for name in (tables[0] if tables else ()) if all(name in one and one[name].count() for one in tables)
     )
-    if not (columns := [str(name) for name in shared if name not in (*LEADING_COLUMNS, "task")]):
+    if not (columns := [str(name) for name in shared if name not in (*PROBE_COLUMNS, "task")]):
         return None
     figure, axes = panels(*(shortened(name, 30) for name in columns[:_MOST_COLUMNS]))
     sentences = []

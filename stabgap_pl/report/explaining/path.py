@@ -33,7 +33,7 @@ def picture(subject: Subject, probe: str) -> Picture | None:
     dips = [float(min(own.iloc[0], own.iloc[-1]) - own.min()) for own in good]
     sentences = [
         f"Along the line, {subject.task_name} is at worst {amount(map(fall, good), measure)} worse than at the switch, "
-        f"and {amount(dips, measure)} worse than at both ends."
+        f"and {amount(dips, measure)} worse than at the worse of the two ends."
     ]
     if not is_averaged:
         transient, bound = [gap["transient_drop"] for gap in subject.gaps], "at least " * subject.skips_steps

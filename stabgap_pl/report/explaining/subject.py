@@ -10,7 +10,7 @@ from stabgap_pl.metrics.curves import Curves
 from stabgap_pl.metrics.gaps import Gap, gaps_during
 from stabgap_pl.report.groups import Run
 from stabgap_pl.report.plots.style import task_name
-from stabgap_pl.storage.probes import LEADING_COLUMNS, read_probes, table_path
+from stabgap_pl.storage.probes import PROBE_COLUMNS, read_probes, table_path
 from stabgap_pl.storage.schemas import ProbeDescription
 
 
@@ -46,7 +46,7 @@ class ProbedRun:
         path = table_path(self.run.folder, name)
         try:
             rows = pd.read_csv(path, keep_default_na=False, na_values=[""])
-            is_whole = {*LEADING_COLUMNS} <= {*rows} and len(rows) >= count
+            is_whole = {*PROBE_COLUMNS} <= {*rows} and len(rows) >= count
         except OSError, ValueError:
             is_whole = False
         if not is_whole:
@@ -73,6 +73,10 @@ class Subject:
     @property
     def gaps(self) -> list[Gap]:
         return [run.gaps[self.gap] for run in self.runs]
+
+    @property
+    def switch(self) -> int:
+        return switch_numbers(shared_gaps([run.gaps for run in self.runs]))[self.gap.stretch]
 
     @property
     def task_name(self) -> str:
@@ -112,6 +116,11 @@ def gaps_of(scored: Curves) -> dict[GapKey, Gap]:
 
 def shared_gaps(gaps: list[dict[GapKey, Gap]]) -> list[GapKey]:
     return [key for key in gaps[0] if all(key in own for own in gaps)]
+
+
+def switch_numbers(keys: list[GapKey]) -> dict[int, int]:
+    """By stretch. As in a report, only the switches that have a gap count."""
+    return {stretch: number for number, stretch in enumerate(sorted({key.stretch for key in keys}), 1)}
 
 
 def fall(curve: pd.Series[float]) -> float:

@@ -53,8 +53,9 @@ def _opening(subject: Subject) -> str:
     bound = "at least " if subject.skips_steps else ""
     height = wording.amount((gap["height"] for gap in gaps), subject.curves.measure)
     return (
-        f"This page is about {subject.task_name} after switch {subject.gap.stretch - 1}, where the height over "
-        f"the whole task is {bound}{height}. --task and --switch choose another gap than the highest."
+        f"This page is about {subject.task_name} after switch {subject.switch}, where the height over "
+        f"the whole task is {bound}{height} of {subject.curves.measure.name}. --task and --switch choose another gap "
+        "than the highest."
         + f" Figures are the mean ± standard deviation of {count} runs, and so are the bands."
         * (count > 1)
     )
@@ -98,7 +99,7 @@ def _every_gap(subject: Subject, readers: dict[str, ModuleType]) -> Table:
             suffix = "" if name in _READERS else f" ({name})"
             found |= {header + suffix: values for header, values in reader.summary(one, name).items()}
         cells = {header: Cell([*map(float, values)], digits_of(one.curves.measure)) for header, values in found.items()}
-        headers, switch = [*cells], one.gap.stretch - 1
+        headers, switch = [*cells], one.switch
         rows.append([task_name(one.curves, one.gap.task), str(switch), *(cell.text for cell in cells.values())])
         numbers = (cell.numbers(header.lower().replace(" ", "_")) for header, cell in cells.items())
         records.append({"task": one.gap.task, "switch": switch} | {k: v for own in numbers for k, v in own.items()})

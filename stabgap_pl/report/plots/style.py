@@ -76,11 +76,7 @@ def add_legend(figure: Figure, handles: Sequence[Artist], names: Sequence[str]) 
     rows = math.ceil(len(labels) / max(1, int(width / (longest / _CHARACTERS_PER_INCH + 0.45))))
     columns = math.ceil(len(labels) / rows)
     figure.set_figheight(figure.get_figheight() + 0.17 * (rows + sum(label.count("\n") for label in labels)))
-    legend = figure.legend(
-        handles, ["-"] * len(labels), loc="outside lower center", ncols=columns, frameon=False, fontsize=8
-    )
-    for text, label in zip(legend.get_texts(), labels, strict=True):  # given directly, "_name" would be dropped
-        text.set_text(label)
+    figure.legend(handles, labels, loc="outside lower center", ncols=columns, frameon=False, fontsize=8)
 
 
 def mark_switches(ax: Axes, switches: tuple[int, ...]) -> None:

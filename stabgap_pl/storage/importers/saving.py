@@ -31,10 +31,7 @@ def save_run(folder: Path, curves: Curves, metrics: Mapping[str, Any]) -> None:
         if read_metrics(folder) == metrics and (folder / CURVES_FILE).is_file():
             return
         raise InputError(f"{folder} holds another run's {CURVES_FILE} or {METRICS_FILE}. Give --save another folder.")
-    # A row belongs to the stretch whose update led to it, and step 0 to the last pretrained task.
-    stretches = np.searchsorted(curves.task_ends, curves.steps)
-    stretches[curves.steps == 0] = max(curves.task_ends.count(0) - 1, 0)
-    tasks = np.array(curves.order)[stretches.clip(max=len(curves.order) - 1)]
+    tasks = curves.train_tasks
     unknown = np.full(len(tasks), np.nan)
     table = np.column_stack([curves.steps, tasks, unknown if curves.lr is None else curves.lr, unknown, curves.scores])
     columns = [*LEADING_COLUMNS, *(column_name("", task + 1) for task in range(len(curves.task_names)))]

@@ -153,9 +153,7 @@ def recipe():
 
 
 def probes():
-    cases = {"none": "null", "all five": "all"} | {
-        name: name for name in ("classes", "gradients", "head", "path", "sharpness")
-    }
+    cases = {"none": "null", "all five": "all"}
     found = race(
         {name: ("subjects.fit", {"steps": 1500, "args": [f"--eval.probes={own}"]}) for name, own in cases.items()}
     )

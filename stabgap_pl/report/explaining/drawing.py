@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.ticker import ScalarFormatter
 
 from stabgap_pl.report.figures import PAGE_WIDTH
@@ -16,7 +17,8 @@ _EVEN_STEPS, _LEGEND_CHARACTERS = 10, 144
 
 
 def panels(*titles: str) -> tuple[Figure, list[Axes]]:
-    figure = Figure(figsize=(PAGE_WIDTH, 3.3), layout="constrained")
+    figure = Figure(figsize=(PAGE_WIDTH, 3.3), layout=ConstrainedLayoutEngine(w_pad=0.1))
+
     axes = [*figure.subplots(1, len(titles), squeeze=False)[0]]
     for ax, title in zip(axes, titles, strict=True):
         ax.set_title(title, loc="left")

@@ -37,7 +37,8 @@ def picture(subject: Subject, probe: str) -> Picture | None:
     draw_runs(near, products, PALETTE[0], "LR x sharpness")
     for number, gap in enumerate(subject.gaps):
         near.axvline(gap["time_to_min"], color=PALETTE[1], linewidth=0.8, label="_" * number + "The gap's lowest point")
-    for ax in (whole, near):
+    is_in_sight = _has_the_limit(subject, probe) or any(own.max() > LIMIT / 2 for own in products)
+    for ax in (whole, near) if is_in_sight else ():
         ax.axhline(LIMIT, color="k", linestyle=":", label="Plain SGD's limit")
     for ax in (alone, whole, near):
         ax.set_ylim(bottom=0)

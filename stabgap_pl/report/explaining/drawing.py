@@ -6,8 +6,7 @@ from typing import Any
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.layout_engine import ConstrainedLayoutEngine
-from matplotlib.ticker import ScalarFormatter
+from matplotlib.ticker import MaxNLocator, ScalarFormatter
 
 from stabgap_pl.report.figures import PAGE_WIDTH
 from stabgap_pl.report.plots.seeds import draw_band
@@ -17,7 +16,7 @@ _EVEN_STEPS, _LEGEND_CHARACTERS = 10, 144
 
 
 def panels(*titles: str) -> tuple[Figure, list[Axes]]:
-    figure = Figure(figsize=(PAGE_WIDTH, 3.3), layout=ConstrainedLayoutEngine(w_pad=0.1))
+    figure = Figure(figsize=(PAGE_WIDTH, 3.3), layout="constrained")
 
     axes = [*figure.subplots(1, len(titles), squeeze=False)[0]]
     for ax, title in zip(axes, titles, strict=True):
@@ -41,6 +40,7 @@ def finish(ax: Axes, y_label: str, x_label: str | None = None) -> None:
         ax.set_xlim(left=0)
         ax.set_xticks([tick for tick in (0, 5, 10, *(10**power for power in range(2, 8))) if tick <= ax.get_xlim()[1]])
         ax.xaxis.set_major_formatter(ScalarFormatter())
+    ax.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))  # labels that changed with the layout would be cut
     ax.set(xlabel=x_label or "Steps since the switch", ylabel=y_label)
     if len(labels := ax.get_legend_handles_labels()[1]) > 1:  # below the axes, where it hides no curve
         columns = max(1, _LEGEND_CHARACTERS // len(ax.figure.axes) // (max(map(len, labels)) + 7))

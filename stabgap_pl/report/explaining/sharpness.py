@@ -30,7 +30,8 @@ def picture(subject: Subject, probe: str) -> Picture | None:
         return None
     figure, (alone, whole, near) = panels("Sharpness", "LR x sharpness", "The same after this switch")
     for ax, column in ((alone, "sharpness"), (whole, "lr_times_sharpness")):
-        curves = [run.tables[probe].dropna(subset=column).groupby("step")[column].last() for run in subject.runs]
+        tables = (run.tables[probe] for run in subject.runs)  # a switch has two rows, which must stay apart
+        curves = [rows[column].set_axis(rows["step"] + 1e-4 * rows["stretch"]).dropna() for rows in tables]
         draw_runs(ax, curves, PALETTE[0], "")
         mark_switches(ax, subject.curves.switches)
         finish(ax, "Top eigenvalue" if ax is alone else "", "Step")

@@ -25,7 +25,8 @@ def write_run(folder, curves, status="finished", window=None, **stored):
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     tasks = 1 + np.searchsorted(curves.task_ends, curves.steps)
-    rows = np.column_stack([curves.steps, tasks, np.full((len(tasks), 2), 0.1), curves.scores])
+    rows = np.column_stack([curves.steps, tasks, *np.full((2, len(tasks)), 0.1), curves.scores])
+    rows[:, 2] = rows[:, 2] if curves.lr is None else curves.lr
     columns = [f"task_{task + 1}" for task in range(len(curves.task_names))]
     CurvesWriter(folder, ["step", "train_task", "lr", "loss", *columns], rows)
     results = summarize(curves, finished=status == "finished", window=window)

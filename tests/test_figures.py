@@ -51,3 +51,12 @@ def test_a_settings_curves_are_the_mean_of_its_runs_with_their_deviation(picture
     assert sorted(ax.lines[0].get_ydata().min() for ax in panels) == [70, 86]
     band = next(ax for ax in panels if "0.1" in ax.get_title()).collections[0].get_paths()[0].vertices
     assert [band[:, 1].min(), band[band[:, 0] == 11, 1].max()] == pytest.approx([86 - 8**0.5, 86 + 8**0.5])
+
+
+def test_the_schedules_are_drawn_only_for_the_settings_whose_lr_changes(pictures):
+    for name, lr in (("constant", np.full(141, 0.1)), ("rising", np.linspace(0.1, 0.5, 141))):
+        write_run(f"runs/{name}", dipping(2, lr=lr), setting={"schedule": name})
+    report("runs")
+    (panel,) = pictures["schedules"].figure.axes
+    assert "rising" in panel.get_title()
+    assert panel.lines[0].get_ydata() == pytest.approx(np.linspace(0.1, 0.5, 141))

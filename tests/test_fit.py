@@ -16,7 +16,7 @@ from stabgap_pl.cli.main import main
 from stabgap_pl.core.eval_sets import Sampling
 from stabgap_pl.data.mnist import load_mnist
 from stabgap_pl.metrics.registry import RUN_METRICS
-from tests.runs import CONFIGS, IS_LIGHTNING_2_4, SMALL, curves, error_of, fit, metrics, scalars
+from tests.runs import CONFIGS, SMALL, curves, error_of, fit, metrics, scalars
 
 TASKS = ["task_1", "task_2", "task_3"]
 PLAIN_SCHEDULES = {
@@ -118,7 +118,7 @@ def test_a_run_leaves_its_files_and_prints_its_gaps_without_a_warning(capsys):
     assert "hp_metric" not in logged
     for name in set(RUN_METRICS) - {"mean_steps_to_90"}:
         assert logged[f"accuracy_summary/{name}"][-1] == (36, pytest.approx(summary[name]))
-        assert logged[f"hparams/{name}"] == [(0 if IS_LIGHTNING_2_4 else 36, pytest.approx(summary[name]))]
+        assert logged[f"hparams/{name}"] == [(36, pytest.approx(summary[name]))]
     assert (fit(f"--config={run}/config.yaml", small=False) / "curves.csv").read_text() == (
         run / "curves.csv"
     ).read_text()

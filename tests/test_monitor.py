@@ -428,3 +428,10 @@ def test_a_step_outside_a_task_and_a_taken_folder_are_refused():
     with pytest.raises(InputError, match="another run's"):
         watch(network(), dirpath="run")
     assert metrics("run") == before
+
+
+def test_shuffled_numbers_as_markers_of_a_list_are_pointed_out():
+    monitor = GapMonitor(network(), eval_sets())
+    monitor.begin_task(2)
+    with pytest.warns(UserWarning, match="means the next set, which is number 2"):
+        monitor.begin_task(0)

@@ -303,3 +303,9 @@ def test_the_loss_is_the_same_whatever_the_model_ends_in(ending):
     monitor = GapMonitor(nn.Sequential(model, ending), eval_sets(), metric="loss")
     monitor.begin_task()
     assert monitor.curves.at(1, 0) == pytest.approx(nn.functional.cross_entropy(model(inputs), targets).item())
+
+
+@pytest.mark.parametrize(("classes", "named"), [([0, 1], "label 2, which is not among"), ([0, 1, 2, 5], "class 5")])
+def test_task_incremental_classes_must_fit_the_labels_and_the_logits(classes, named):
+    with pytest.raises(InputError, match=named):
+        GapMonitor(network(), eval_sets(1), task_incremental=[classes]).begin_task()

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from stabgap_pl.metrics.summary import summarize
 from stabgap_pl.report.plots.run import save_run_figure
-from tests.studies import dipping, report, write_sweep
+from tests.studies import dipping, report, write_run, write_sweep
 
 
 @pytest.fixture

@@ -62,7 +62,7 @@ def _passes(now: Moment, task: int, watched: dict[str, nn.Module]) -> Iterator[t
 def _with_features(now: Moment, task: int, batch: Predicted, features: Any) -> Predicted:
     if not (isinstance(features, Tensor) and features.ndim > 1 and len(features) == len(batch.positions)):
         raise InputError(f"the layer has no features for each sample. {_NAME_THE_LAYER}")
-    return now.counted(task, batch, features.flatten(1).double())
+    return now.counted(task, batch, features.flatten(1).cpu().double())
 
 
 def _is_a_layer(module: nn.Module) -> bool:

@@ -31,7 +31,7 @@ class GradientsProbe(Probe):
     def measure(self, now: Moment) -> None:
         old, new = self._mean_gradient(now, now.old_tasks), self._mean_gradient(now, [*{now.task} & {*now.tasks}])
         old_norm, new_norm = (None if one is None else one.norm() for one in (old, new))
-        cosine = None if old is None or new is None else old.dot(new) / (old.norm() * new.norm())
+        cosine = None if old is None or new is None else (old / old.norm() * new / new.norm()).sum()
         now.record(old_norm=old_norm, new_norm=new_norm, cosine=cosine)
         before = now.memory.pop("weights", {})
         if now.steps_in_task:
@@ -42,7 +42,7 @@ class GradientsProbe(Probe):
 
     def _mean_gradient(self, now: Moment, tasks: list[int]) -> Tensor | None:
         weights = [*trained_weights(now.model).values()]
-        gradients = (gradient(now.loss(task, self.loss), weights).double() / len(tasks) for task in tasks)
+        gradients = (gradient(now.loss(task, self.loss), weights) / len(tasks) for task in tasks)
         return sum(gradients, next(gradients)) if tasks else None
 
     def _record_updates(self, now: Moment, before: dict[str, Tensor]) -> None:

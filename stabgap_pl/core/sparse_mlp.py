@@ -20,11 +20,12 @@ _MOST_NONZERO_SHARE = 0.35  # above this a dense product is as fast
 # Within these nothing overflows. The plain pass hands on an infinity or a NaN, which this one could drop.
 _LARGEST_INPUT, _LARGEST_GAIN = 1e4, 1e30
 _RUN = 8  # rows are padded to runs of this many values, so that choosing rows copies runs, not single values
-_HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
-# Blocks of output columns keep the weights in a small L2 cache. Processors with AVX-512 have room for more.
-_COLUMNS_AT_ONCE = 400 if _HAS_AVX512 else 80
+_IS_INTEL = "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
+_IS_AMD_WITH_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512" and not _IS_INTEL
+# Blocks of output columns keep the weights in the L2 cache. AMD's processors with AVX-512 are faster without.
+_COLUMNS_AT_ONCE = 400 if _IS_AMD_WITH_AVX512 else 80
 # oneDNN uses AVX-512 on every make of processor, and the default BLAS only on Intel's. Otherwise the BLAS is faster.
-_FEWEST_ROWS_FOR_ONEDNN = 500 if _HAS_AVX512 else math.inf
+_FEWEST_ROWS_FOR_ONEDNN = 500 if _IS_AMD_WITH_AVX512 else math.inf
 
 
 @dataclass(frozen=True)

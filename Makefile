@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 PYTEST_FLAGS ?= -q -n 2 --dist worksteal
 
-.PHONY: run board test test-integrations test-docs lint docs reference bench reproduce results seal install
+.PHONY: run board test test-slow test-integrations test-docs lint docs reference bench reproduce results seal install
 
 run: $(INSTALLED)
 	$(BIN)/stabgap fit --config configs/constant.yaml
@@ -12,7 +12,10 @@ board: $(INSTALLED)
 	$(BIN)/stabgap board
 
 test: $(INSTALLED)
-	$(BIN)/pytest $(PYTEST_FLAGS)
+	$(BIN)/pytest $(PYTEST_FLAGS) -m "not slow"
+
+test-slow: $(INSTALLED)
+	$(BIN)/pytest $(PYTEST_FLAGS) -m slow
 
 # The Hugging Face and Avalanche adapters, against the real libraries. The example downloads distilgpt2.
 test-integrations: .venv/integrations/.installed

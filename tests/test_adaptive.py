@@ -193,6 +193,7 @@ def test_a_checkpoint_between_the_halves_of_a_step_resumes_exactly():
     assert fit_from("resumed", "saved/step=6.ckpt") == alone
 
 
+@pytest.mark.slow
 def test_fit_resumes_exactly_and_is_never_taken_for_exact(capsys, pictures):
     arguments = ["--eval.adaptive=true", "--eval.num_samples=500"]
     alone, exact = fit(*arguments), fit(arguments[1])

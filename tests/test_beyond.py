@@ -63,6 +63,7 @@ def test_each_config_runs_and_resumes(name):
 
 
 @pytest.mark.usefixtures("stand_in_data")
+@pytest.mark.slow
 def test_task_type_data_set_and_replay_combine_in_a_sweep_and_its_report(pictures):
     Path("sweep.yaml").write_text(
         "set: {data: {steps_per_task: 2, batch_size: 4, root: data}, model.network.hidden_sizes: [8]}\n"

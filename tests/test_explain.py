@@ -86,6 +86,7 @@ def test_no_conclusion_is_drawn_about_no_gap(explain, pictures):
     assert not re.search("confusion|no longer fits|route", text)
 
 
+@pytest.mark.slow
 def test_a_fit_run_is_repeated_once_and_left_as_it_is(explain):
     run = fit()
     before, text = files_in(run), explain(run)
@@ -101,6 +102,7 @@ def test_a_fit_run_is_repeated_once_and_left_as_it_is(explain):
     assert Path(run, "explain/figures/classes.pdf").is_file()
 
 
+@pytest.mark.slow
 def test_it_says_when_the_curves_do_not_repeat(explain, pictures):
     run = fit("--model.optimizer.momentum=0.5")
     config = Path(run, "config.yaml")
@@ -133,6 +135,7 @@ def test_skipped_steps_give_bounds_and_no_verdict_against_the_line(explain, pict
     assert "The skipped steps leave open" in text
 
 
+@pytest.mark.slow
 def test_a_repeat_follows_the_live_weights_and_says_that_it_went_further(explain, pictures):
     run = fit("--ema.decay=0.9", "--trainer.max_steps=17")
     config = Path(run, "config.yaml")  # as if the run had been killed

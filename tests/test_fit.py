@@ -216,6 +216,7 @@ def test_a_diverged_run_stops_and_scores_nothing(capsys):
     assert "diverged" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_test_scores_the_whole_test_sets(capsys, tmp_path):
     run = fit("--eval.num_samples=null", "--eval.every_n_steps=100")
     capsys.readouterr()

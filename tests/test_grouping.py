@@ -26,6 +26,7 @@ def counts():
     return {name: (int(row["runs"]), row["left out"]) for name, row in table("all_settings").items()}
 
 
+@pytest.mark.slow
 def test_runs_of_fit_are_grouped_by_everything_that_can_change_a_result():
     resume(fit("--trainer.max_steps=5"))
     fit("--trainer.callbacks+=LearningRateMonitor")

@@ -69,6 +69,7 @@ def test_every_key_counts_but_those_known_not_to():
     assert len({identity(), *(identity(f"--{other}") for other in others)}) == 1 + len(others)
 
 
+@pytest.mark.slow
 def test_a_sweep_makes_anew_what_an_edit_can_change_and_nothing_else(trained):
     Path("data.yaml").write_text("rotations: [0, 9]")
     Path("base.yaml").write_text("model: {network: lab.Net}\ndata: data.yaml")

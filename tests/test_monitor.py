@@ -53,6 +53,7 @@ def test_a_plain_loop_gives_the_curves_the_files_and_the_logs(plain):
     assert watch(network()).directory.name == "version_1"
 
 
+@pytest.mark.slow
 def test_it_needs_no_lightning():
     code = """
 import sys, torch

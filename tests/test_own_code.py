@@ -150,6 +150,7 @@ def test_a_flag_that_reaches_into_a_mapping_keeps_its_type_and_the_other_keys(ba
     assert model.given == ({"opt": expected, "on": False}, {"a": 1, "b": {"c": "x"}})
 
 
+@pytest.mark.slow
 def test_metrics_in_a_sweep(capsys):
     f1 = {"class_path": "torchmetrics.F1Score", "init_args": {"task": "multiclass", "num_classes": 10}}
     write(set=TINY | {"eval.metric": f1}, grid={"eval.metric.init_args.average": ["micro", "macro"]})
@@ -213,6 +214,7 @@ def test_a_function_gets_its_setting_as_written_and_its_monitor_learns_it():
     assert metrics(Path("out", results.run[0]))["sampling"]["seed"] == 7
 
 
+@pytest.mark.slow
 def test_a_function_sweep_continues_and_no_run_depends_on_another():
     script_sweep("loop", seeds=[1], grid={"factor": [1.0]})
     first, name = sweep(), metrics(next(Path("out/runs").iterdir()))["run_id"]
@@ -254,6 +256,7 @@ def test_code_that_a_function_reaches_in_other_ways_counts_too(line):
     assert len(found) == 2
 
 
+@pytest.mark.slow
 def test_a_function_in_a_search_on_worker_processes(monkeypatch, capsys):
     monkeypatch.syspath_prepend(ROOT)
     script_sweep("loop", search={"trials": 3, "ranges": {"factor": {"low": 0.1, "high": 1.0}}}, rerun={"seeds": 1})

@@ -234,6 +234,7 @@ class RecklessProbe(Probe):
     ),
     st.integers(1, 18),
 )
+@pytest.mark.slow
 def test_training_and_its_curves_stay_the_same_and_a_resume_gives_the_same_files(options, stop):
     def run(folder, probes, stop=None):
         shutil.rmtree(folder, ignore_errors=True)
@@ -302,6 +303,7 @@ def test_lightnings_checkpoint_within_a_step_resumes_the_probes():
     assert probe_files("resumed") == probe_files("run")
 
 
+@pytest.mark.slow
 def test_fit_resumes_its_probes_into_the_new_folder():
     sharpness = "{class_path: stabgap_pl.SharpnessProbe, init_args: {dense_steps: 0}}"
     probes = f"--eval.probes=[classes, gradients, head, path, {sharpness}]"

@@ -33,6 +33,7 @@ def run_python(*args):
     )
 
 
+@pytest.mark.slow
 def test_a_config_is_utf8_in_any_locale(tmp_path, monkeypatch):
     for name, value in {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}.items():
         monkeypatch.setenv(name, value)
@@ -43,6 +44,7 @@ def test_a_config_is_utf8_in_any_locale(tmp_path, monkeypatch):
     assert json.loads(printed) == ["zdjęcia", 7]
 
 
+@pytest.mark.slow
 def test_two_processes_give_the_curves_of_one(tmp_path):
     ddp_script.run(1)
     run_python(ddp_script.__file__, "2")
@@ -51,6 +53,7 @@ def test_two_processes_give_the_curves_of_one(tmp_path):
     assert len(list(tmp_path.rglob("curves.csv"))) == 4 + 12  # the second process writes none
 
 
+@pytest.mark.slow
 def test_fit_on_two_processes_splits_each_batch(tmp_path):
     arguments = [f"--config={CONFIGS}/plateau.yaml", *SMALL, "--model.lr_scheduler.patience=0"]
     printed = run_python("-m", "stabgap_pl", "fit", *arguments, "--trainer.devices=2").stdout
@@ -61,6 +64,7 @@ def test_fit_on_two_processes_splits_each_batch(tmp_path):
 
 
 @pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.stem)
+@pytest.mark.slow
 def test_examples_show_a_gap(example, tmp_path):
     run_python(str(example))
     (found,) = tmp_path.rglob("metrics.json")

@@ -14,6 +14,7 @@ from tests.runs import error_of
 from tests.studies import dipping, records, report, table, write_run, write_seeds, write_sweep
 
 
+@pytest.mark.slow
 def test_tables_by_hand_and_no_torch():
     write_sweep(
         "s",

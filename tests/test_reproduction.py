@@ -83,6 +83,7 @@ def test_what_make_reproduce_asks_for(setting, runs, monkeypatch):
     assert asked == runs
 
 
+@pytest.mark.slow
 def test_a_real_study_is_exported_and_compared():
     base = f"{CONFIGS}/constant.yaml"
     parts = {

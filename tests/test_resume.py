@@ -37,6 +37,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*Changing class_path")
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.slow
 def test_a_run_stopped_again_and_again_equals_one_left_alone(schedule):
     arguments = [*HARD, *SCHEDULES[schedule]]
     alone = fit(*arguments, config=schedule, small=False)
@@ -50,6 +51,7 @@ def test_a_run_stopped_again_and_again_equals_one_left_alone(schedule):
     assert_same_run(resume(finished), alone)
 
 
+@pytest.mark.slow
 def test_real_signals_in_runs_started_together(tmp_path):
     arguments = [f"--config={CONFIGS}/plateau.yaml", *HARD, *SCHEDULES["plateau"], "--checkpoint.every_n_steps=5"]
     command = [sys.executable, "-m", "stabgap_pl", "fit", *arguments, "--trainer.callbacks+=tests.signals.SignalOnce"]

@@ -152,6 +152,7 @@ def with_callbacks(set_up):
 
 @pytest.mark.filterwarnings("ignore")
 @given(set_ups())
+@pytest.mark.slow
 def test_every_interface_agrees_with_a_hand_written_evaluation(set_up):
     alone, scores, starts = by_hand(set_up)
     length, order = 6 // set_up.accumulated, set_up.order

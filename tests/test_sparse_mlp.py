@@ -36,6 +36,7 @@ def test_any_rows_give_the_plain_logits(seed, rows, block, onednn):
 
 
 @pytest.mark.parametrize(("resample", "steps"), [(False, 100), (True, 30)])
+@pytest.mark.slow
 def test_a_whole_run_predicts_as_the_plain_pass_except_at_ties(resample, steps, sparse_calls):
     data = TaskStreamDataModule(steps_per_task=steps)
     tasks, compared = data.tasks("test"), []

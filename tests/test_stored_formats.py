@@ -42,6 +42,7 @@ def test_a_checkpoint():
     assert curves(resumed)[:11].equals(curves("run"))
 
 
+@pytest.mark.slow
 def test_a_sweep(capsys):
     assert main(["report", "sweep", "--top=1"]) == 0
     assert "2 settings and 2 runs. Left out of every mean: none." in capsys.readouterr().out

@@ -36,6 +36,7 @@ def test_the_thesiss_sweeps(name, count):
 
 
 @pytest.mark.parametrize("path", sorted((CONFIGS / "sweeps").iterdir()), ids=lambda path: path.stem)
+@pytest.mark.slow
 def test_every_shipped_sweep_runs(path):
     content = yaml.safe_load(path.read_text().replace("../", f"{CONFIGS}/").replace("[2500]", "[5]"))
     if content.keys() & {"parts", "compare"}:
@@ -58,6 +59,7 @@ def test_one_grid_alone_counts_towards_the_whole_sweep(trained, capsys):
         assert "of the 2 grids" in error_of(capsys, "sweep", "-c", "sweep.yaml", "--out=out", f"--only-grid={number}")
 
 
+@pytest.mark.slow
 def test_a_run_is_what_fit_gives_and_is_not_trained_twice(trained, capsys):
     write(seeds=2, grid=[{LR: [0.1, 0.3]}, {LR: [0.3]}])
     results = sweep()
@@ -80,6 +82,7 @@ def test_a_run_is_what_fit_gives_and_is_not_trained_twice(trained, capsys):
     assert len(sweep()) == len(trained) == 9
 
 
+@pytest.mark.slow
 def test_the_best_run_again_on_fresh_seeds_and_divergence_ranks_last(capsys):
     write(seeds=2, grid={LR: [1e30, 0.001, 0.3]}, rerun={"best": 1, "seeds": 3})
     results = sweep()
@@ -184,6 +187,7 @@ def test_a_key_wins_over_the_section_or_class_that_it_is_in():
     ]
 
 
+@pytest.mark.slow
 def test_epochs_and_steps_in_one_grid():
     write(grid={"data.epochs_per_task": [0.002, None], "data.steps_per_task": [2, 3]})
     results = sweep()
@@ -191,6 +195,7 @@ def test_epochs_and_steps_in_one_grid():
     assert results["data.steps_per_task"].isna().tolist() == [True, False, False]
 
 
+@pytest.mark.slow
 def test_a_method_does_not_inherit_anothers_arguments():
     Path("base.yaml").write_text("model: {method: {class_path: EWC, init_args: {strength: 50, samples: 2}}}")
     write(base="base.yaml", grid={"model.method": ["stabgap_pl.methods.EWC", "LwF", {"class_path": "AGEM"}]})
@@ -198,6 +203,7 @@ def test_a_method_does_not_inherit_anothers_arguments():
     assert [one["model.method.init_args.strength"] for one in settings] == [50, 1, 1]
 
 
+@pytest.mark.slow
 def test_a_damaged_run_is_made_again():
     write(seeds=2)
     results = sweep()
@@ -228,6 +234,7 @@ def test_only_the_sweep_file_can_make_a_search_use_the_test_set(in_base, in_file
     assert spec_of(Path("sweep.yaml")).setting({LR: 0.1}, is_trial=True).merged()["data.holdout"] == expected
 
 
+@pytest.mark.slow
 def test_two_search_seeds_share_no_point():
     points = []
     for seed in (0, 1):
@@ -236,6 +243,7 @@ def test_two_search_seeds_share_no_point():
     assert len({*points}) == 6
 
 
+@pytest.mark.slow
 def test_a_search_resumes_and_scores_on_held_out_images(trained):
     ranges = {LR: {"low": 0.01, "high": 1.0, "log": True}, "data.rotations": [[0, 10], [0, 90]]}
     write(search={"trials": 2, "ranges": ranges})
@@ -257,6 +265,7 @@ def test_a_search_resumes_and_scores_on_held_out_images(trained):
         ("constant", {LR: [0.1, 0.3]}, 1, {"eval.every_n_steps": 4, "eval.dense_steps": 1, "gap.window": 2}),
     ],
 )
+@pytest.mark.slow
 def test_stacked_runs_match_separate_runs(base, grid, seeds, options):
     write(base=f"{CONFIGS}/{base}.yaml", grid=grid, seeds=seeds, set=SMALL | options)
     separate, together = sweep(out="a"), sweep("--engine=stacked", out="b")
@@ -293,6 +302,7 @@ def wait_for(condition):
         time.sleep(0.02)
 
 
+@pytest.mark.slow
 def test_a_killed_sweep_loses_nothing_and_a_second_copy_is_refused(capsys, trained):
     write(seeds=12)
     process = subprocess.Popen(
@@ -310,6 +320,7 @@ def test_a_killed_sweep_loses_nothing_and_a_second_copy_is_refused(capsys, train
     assert len(trained) == 12 - done
 
 
+@pytest.mark.slow
 def test_a_worker_that_dies_costs_nothing_but_a_setting_that_kills_it_when_checked(monkeypatch):
     monkeypatch.syspath_prepend(ROOT)
     Path("die_once.now").touch()
@@ -319,6 +330,7 @@ def test_a_worker_that_dies_costs_nothing_but_a_setting_that_kills_it_when_check
     assert "worker died" in next(Path("out/failed").iterdir()).read_text()
 
 
+@pytest.mark.slow
 def test_a_dask_cluster_with_no_shared_folder_survives_a_killed_worker(tmp_path):
     from distributed import Client
 

@@ -21,6 +21,7 @@ def settings_of(folder):
     return [metrics(Path(folder, run))["setting"] for run in pd.read_csv(f"{folder}/results.csv").run]
 
 
+@pytest.mark.slow
 def test_each_row_is_tuned_on_held_out_images_and_its_best_runs_on_the_test_set(trained, capsys):
     write(compare=ROWS, seeds=2, rank_by="mean_final_accuracy", tuning={"set": {"eval.every_n_steps": 2}})
     results, trials = sweep(), pd.read_csv("out/.tuning/results.csv")
@@ -45,6 +46,7 @@ def test_each_row_is_tuned_on_held_out_images_and_its_best_runs_on_the_test_set(
     assert len(trained) == 3 + 4 + 2
 
 
+@pytest.mark.slow
 def test_a_row_whose_trials_all_fail_stays_in_the_report():
     Path("raise.now").touch()
     write(set=UNRELIABLE, compare={"Broken": {FAULT: "raise", LR: [0.1, 0.2]}, "Sound": {}})

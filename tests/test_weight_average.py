@@ -165,6 +165,7 @@ def test_another_module_and_raw_curves_without_an_average_are_refused():
         fit_tasks(Net(), PerIterationEvalCallback(eval_sets(), record_raw=True))
 
 
+@pytest.mark.slow
 def test_the_average_is_resumed_tested_and_saved(capsys):
     options = ["--ema.decay=0.9", "--eval.record_raw=true", "--eval.num_samples=null", "--eval.seen_only=true"]
     alone = fit(*options)

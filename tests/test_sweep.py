@@ -40,7 +40,7 @@ def test_the_thesiss_sweeps(name, count):
 def test_every_shipped_sweep_runs(path):
     content = yaml.safe_load(path.read_text().replace("../", f"{CONFIGS}/").replace("[2500]", "[5]"))
     if content.keys() & {"parts", "compare"}:
-        pytest.skip("test_sweep_rows.py runs it")
+        pytest.skip("`make test-docs` runs it")
     content.pop("rerun", None)
     if "search" in content:
         content["search"]["trials"] = 1
